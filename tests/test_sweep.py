@@ -12,7 +12,7 @@ from p2p_utils import jobs, sweep
 from p2p_utils.curves import read_curve
 from p2p_utils.grid import build_jobs
 from p2p_utils.scripts import find_script
-from tests.test_sweep_support import ROOT, read_calls, start_sweep, wait_until, write_script
+from tests.sweep_stubs import ROOT, read_calls, start_sweep, wait_until, write_script
 
 ONE_RUN = "--scripts mine.py --env-ids Task-v0 --seeds 1"
 RUN_DIRECTORY = Path("runs/sweep/Task-v0/mine/seed1")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from p2p_utils import gpus, jobs, sweep
-from tests.test_sweep_support import install_command, read_calls, read_lines, start_sweep, wait_until, write_script
+from tests.sweep_stubs import install_command, read_calls, read_lines, start_sweep, wait_until, write_script
 
 NVIDIA_SMI_SOURCE = """
 echo "$@" >> nvidia-smi.log

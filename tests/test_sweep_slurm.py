@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from p2p_utils import slurm, sweep
-from tests.test_sweep_support import (
+from tests.sweep_stubs import (
     ROOT,
     install_command,
     read_calls,
