@@ -1,19 +1,16 @@
-"""The child process of whole_run.py: one training run that counts its work, and pauses after each phase."""
+"""Instrument a training run, so that it counts its work and pauses after each phase."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
-from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-BASELINE = "mbrl-lib"
 WORK_COUNTERS = ("ensemble_updates", "validation_rows", "sac_updates", "rollout_rows", "evaluation_steps")
 
 
@@ -110,18 +107,3 @@ def train_script(script: Any, args: Any, probe: Probe) -> None:
 
 def count_rows(batch: Any) -> int:
     return len(batch.obs)
-
-
-def run_implementation(name: str, env_id: str, flags: dict[str, Any], connection: Connection) -> None:
-    """`name` is BASELINE or a script's module."""
-    os.dup2(2, 1)  # standard output is reserved for the parent's CSV table
-    script: Any = import_module("mbpo" if name == BASELINE else name)
-    args = script.preset(env_id, **flags)
-    probe = Probe(connection, args.updates_per_step)
-    if name == BASELINE:
-        torch.set_num_threads(args.num_threads or torch.get_num_threads())
-        args.run_dir.mkdir()
-        import_module("benchmarks.speed.baselines").train_mbpo(args, probe)
-    else:
-        train_script(script, args, probe)
-    probe.end_phase(Phase.SHUTDOWN)

@@ -18,8 +18,9 @@ from unittest.mock import patch
 import tyro
 
 from benchmarks.speed.config import NO_EARLY_STOPPING, configure_benchmark, require_baselines
-from benchmarks.speed.probe import BASELINE, WORK_COUNTERS, Phase, run_implementation
+from benchmarks.speed.probe import WORK_COUNTERS, Phase
 from benchmarks.speed.timing import format_header, summarize_ratios
+from benchmarks.speed.worker import BASELINE, run_implementation
 
 TOTALS = {
     "whole run": list(Phase),
