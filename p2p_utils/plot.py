@@ -36,7 +36,9 @@ def choose_default_baseline(labels: list[str]) -> str | None:
     if DEFAULT_BASELINE in labels:
         return DEFAULT_BASELINE
     candidates = [label for label in labels if label.startswith(f"{DEFAULT_BASELINE} ") and SAC_FLAG not in label]
-    if len(candidates) > 1:
+    if not candidates:
+        print_notice(f"No variant is {DEFAULT_BASELINE}: to compare with another, add --baseline {labels[0]!r}.")
+    elif len(candidates) > 1:
         print_notice(f"Several variants are {DEFAULT_BASELINE}: to compare with one, add --baseline {candidates[0]!r}.")
     return candidates[0] if len(candidates) == 1 else None
 

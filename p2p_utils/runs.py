@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +12,18 @@ from typing import Any
 from p2p_utils.curves import Curve, read_curve
 from p2p_utils.errors import UsageError, print_notice
 
+CSV_PATH_PATTERN = re.compile(r"([^/]+-v\d+)/([^/]+)/seed(\d+)\.csv$")
 # The flags that define a variant of a task, with the values that runs had before these flags existed.
 TASK_FLAG_DEFAULTS = {"env_kwargs": {}, "action_repeat": 1}
+# The keys of args.json that a resumed run does not take from its checkpoint.
+MACHINE_KEYS = {
+    "cuda", "compile", "precision", "num_threads", "run_dir", "resume", "checkpoint_seconds", "evaluate",
+    "capture_video", "track", "wandb_project_name", "wandb_entity",
+}  # fmt: skip
 # The keys of args.json that may differ between replicates.
 IGNORED_KEYS = {
-    "env_id", "seed", "versions", "runtime", "total_timesteps", "cuda", "compile", "precision", "num_threads",
-    "run_dir", "exp_name", "resume", "checkpoint_seconds", "evaluate", "capture_video", "track", "wandb_project_name",
-    "wandb_entity", "eval_episodes", "eval_frequency", "eval_env", *TASK_FLAG_DEFAULTS,
+    "env_id", "seed", "versions", "runtime", "total_timesteps", "exp_name", "eval_episodes", "eval_frequency",
+    "eval_env", *MACHINE_KEYS, *TASK_FLAG_DEFAULTS,
 }  # fmt: skip
 
 
@@ -91,7 +96,7 @@ def read_run(path: Path) -> Run | None:
     """Read a run directory's progress.csv, or a bare ENV_ID/NAME/seedN.csv. Any other file gives None."""
     if path.name == "progress.csv":
         return read_run_directory(path)
-    match = re.search(r"([^/]+-v\d+)/([^/]+)/seed(\d+)\.csv$", path.resolve().as_posix())
+    match = CSV_PATH_PATTERN.search(str(path.resolve())) or CSV_PATH_PATTERN.search(str(path.absolute()))
     if match is None:
         return None
     return Run(
@@ -105,13 +110,25 @@ def read_run(path: Path) -> Run | None:
     )
 
 
+def find_csv_files(directory: Path) -> Iterator[Path]:
+    """Search recursively and follow symlinks. Each directory is visited once, so that a cycle ends."""
+    visited_directories = set()
+    for parent, directory_names, filenames in directory.walk(follow_symlinks=True):
+        if parent.resolve() in visited_directories:
+            directory_names.clear()
+            continue
+        visited_directories.add(parent.resolve())
+        directory_names.sort()
+        yield from (parent / filename for filename in filenames if filename.endswith(".csv"))
+
+
 def find_runs(directories: Sequence[Path]) -> list[Run]:
     """Every run under `directories` that has an evaluation."""
     paths: dict[Path, Path] = {}
     for directory in directories:
         if not directory.is_dir():
             raise UsageError(f"{directory} is not a directory")
-        for path in sorted(directory.rglob("*.csv")):
+        for path in sorted(find_csv_files(directory)):
             paths.setdefault(path.resolve(), path)
     runs = []
     for run in filter(None, map(read_run, paths.values())):

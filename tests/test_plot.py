@@ -87,6 +87,26 @@ def test_the_default_baseline_is_the_only_mbpo_variant_that_is_not_sac(run_plot)
     assert "add --baseline 'mbpo real-ratio=0.05'" in notices
 
 
+def test_a_plot_without_mbpo_suggests_a_baseline(run_plot):
+    write_run(1, [0, 100], exp_name="first")
+    assert "--baseline" not in run_plot()[1]
+    write_run(1, [0, 100], exp_name="second")
+    assert "add --baseline 'first'" in run_plot()[1]
+
+
+def test_symlinked_runs_are_found_once_despite_a_cycle(run_plot):
+    write_run(2, [0, 300]).rename("archived")
+    write_run(1, [0, 100])
+    write_curve("curves/seed1.csv", [0, 7])
+    Path("runs/Ant-v4").mkdir()
+    for link, target in {"linked": "../archived", "latest": "run0", "cycle": ".", "broken": "absent"}.items():
+        Path("runs", link).symlink_to(target)
+    Path("runs/Ant-v4/mine").symlink_to("../../curves")
+    rows, notices = run_plot()
+    assert [row[:3] for row in rows] == [["Ant-v4", "mine", "1"], ["Hopper-v4", "mbpo", "2"]]
+    assert "warning" not in notices
+
+
 def test_variants_of_different_lengths_are_compared_on_their_common_steps(run_plot):
     write_run(1, [100, 200, 9000], total_timesteps=3000)
     write_run(1, [300, 500], exp_name="mine")
