@@ -1,19 +1,22 @@
 """Run jobs as a Slurm array through submitit. Only a sweep with --slurm imports this module."""
 
+import io
+import json
 import math
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import submitit
-from submitit.core.utils import FailedJobError
+from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.helpers import DelayedSubmission
 from submitit.slurm.slurm import SlurmInfoWatcher
 
@@ -69,6 +72,24 @@ def parse_minutes(text: str) -> int:
     return (days * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
 
 
+def parse_parameter(name: str, text: str) -> Any:
+    """Convert `text` to the type that submitit expects for the parameter `name`."""
+    match name:
+        case "time":
+            return parse_minutes(text)
+        case "setup" | "teardown":
+            return [text]
+        case "srun_args":
+            return shlex.split(text)
+        case "additional_parameters":
+            with suppress(ValueError, TypeError):
+                return dict(json.loads(text))
+            raise UsageError(f"--slurm additional_parameters must be a JSON object, not {text!r}")
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true" or None  # submitit would pass False to sbatch, but omits None.
+    return int(text) if text.isdecimal() else text
+
+
 def query_states(job_ids: list[str]) -> dict[str, str]:
     watcher = SlurmInfoWatcher()  # A new one, because a watcher stops querying the jobs that it considers finished.
     for job_id in job_ids:
@@ -99,8 +120,6 @@ def wait_for_submissions(active: dict[str, tuple[Job, submitit.Job]]) -> None:
 def run_jobs_on_slurm(jobs: list[Job], max_running: int, settings: dict[str, str], log_directory: Path) -> list[Job]:
     """Submit the unfinished `jobs`, wait for them, and return those that failed."""
     settings = DEFAULT_PARAMETERS | {name.replace("-", "_"): value for name, value in settings.items()}
-    parameters: dict[str, Any] = {name: int(value) if value.isdecimal() else value for name, value in settings.items()}
-    parameters["time"] = parse_minutes(settings["time"])
     if shutil.which("srun") is None:
         raise UsageError("--slurm needs Slurm's commands, but srun is not on PATH")
     pending_jobs = select_pending_jobs(jobs)
@@ -108,10 +127,12 @@ def run_jobs_on_slurm(jobs: list[Job], max_running: int, settings: dict[str, str
         return []
     executor = submitit.SlurmExecutor(log_directory, max_num_timeout=MAX_REQUEUE_COUNT)
     try:
+        parameters = {name: parse_parameter(name, text) for name, text in settings.items()}
         executor.update_parameters(**{"array_parallelism": max_running} | parameters)
         save_timeout_seconds = int(settings["signal_delay_s"]) * 2 / 3
-        submissions = executor.submit_array([SlurmTask(job, save_timeout_seconds) for job in pending_jobs])
-    except (ValueError, FailedJobError) as error:
+        with redirect_stderr(io.StringIO()):  # submitit prints sbatch's error, which its exception repeats.
+            submissions = executor.submit_array([SlurmTask(job, save_timeout_seconds) for job in pending_jobs])
+    except (ValueError, FailedJobError, FailedSubmissionError) as error:
         raise UsageError(f"cannot submit to Slurm: {error}") from error
     active = {submission.job_id: (job, submission) for job, submission in zip(pending_jobs, submissions, strict=True)}
 

@@ -8,6 +8,7 @@ p2p-sweep --flags "--total-timesteps 15000" --jobs 18 --slurm partition gpu gres
 import sys
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -42,15 +43,12 @@ class Args:
     """NAME VALUE pairs for submitit's SlurmExecutor, such as partition, gres, cpus_per_task and time (240 minutes)"""
 
 
-def attach_flags_value(arguments: list[str]) -> list[str]:
-    """Rewrite `--flags VALUE` as `--flags=VALUE`, because tyro takes a VALUE that starts with -- for an option."""
-    result: list[str] = []
-    for argument in arguments:
-        if result and result[-1] == "--flags":
-            result[-1] += f"={argument}"
-        else:
-            result.append(argument)
-    return result
+def escape_option_values(arguments: list[str]) -> list[str]:
+    """Prefix a space to the values of --flags and srun_args. tyro takes a value that starts with - for an option."""
+    return [
+        f" {argument}" if previous in ("--flags", "srun_args", "srun-args") else argument
+        for previous, argument in pairwise(["", *arguments])
+    ]
 
 
 def run_sweep(args: Args) -> None:
@@ -74,7 +72,7 @@ def run_sweep(args: Args) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = attach_flags_value(sys.argv[1:] if arguments is None else arguments)
+    arguments = escape_option_values(sys.argv[1:] if arguments is None else arguments)
     try:
         run_sweep(tyro.cli(Args, args=arguments, prog="p2p-sweep", description=__doc__))
     except (UsageError, OSError) as error:

@@ -1,6 +1,7 @@
 """submitit itself runs here, against stand-ins for Slurm's commands."""
 
 import os
+import re
 import shlex
 import signal
 from pathlib import Path
@@ -57,11 +58,45 @@ def test_time_takes_the_formats_of_sbatch(text, minutes):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"), [(["time", "4h"], "time must be MINUTES"), (["partitio", "x"], "Unavailable parameter")]
+    ("settings", "message"),
+    [
+        (["time", "4h"], "time must be MINUTES"),
+        (["partitio", "x"], "Unavailable parameter"),
+        (["srun_args", "'x"], "No closing quotation"),
+        (["additional_parameters", "x"], "must be a JSON object"),
+    ],
 )
 def test_invalid_settings_are_rejected(settings, message):
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         sweep.main([*ARGUMENTS, *settings])
+
+
+@pytest.mark.parametrize(
+    ("settings", "pattern"),
+    [
+        (["setup", "module load cuda"], "^module load cuda$"),
+        (["teardown", "echo done"], "^echo done$"),
+        (["srun_args", "--cpu-bind=none"], r"^srun .*\.err --cpu-bind=none \S*python"),
+        (["srun-args", "-v --mpi pmix"], r"^srun .*\.err -v --mpi pmix \S*python"),
+        (["use_srun", "false"], r"^\S*python\S* -u -m submitit"),
+        (["exclusive", "True"], "^#SBATCH --exclusive$"),
+        (["additional_parameters", '{"nice": 5}'], "^#SBATCH --nice=5$"),
+    ],
+)
+def test_settings_have_the_types_that_submitit_expects(monkeypatch, settings, pattern):
+    monkeypatch.setenv("PENDING", "1")
+    monkeypatch.setattr(slurm, "wait_for_submissions", lambda _: None)
+    with pytest.raises(SystemExit, match="1 of 1 runs failed"):
+        sweep.main([*ARGUMENTS, *settings])
+    assert re.search(pattern, Path("batch.sh").read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize("sbatch_source", ["echo invalid partition >&2; exit 1", "echo invalid partition"])
+def test_a_rejected_submission_gives_one_message(monkeypatch, capsys, sbatch_source):
+    install_command(monkeypatch, "sbatch", sbatch_source)
+    with pytest.raises(SystemExit, match=r"^error: cannot submit to Slurm: .*invalid partition"):
+        sweep.main(ARGUMENTS)
+    assert "invalid partition" not in capsys.readouterr().err
 
 
 def test_a_job_without_a_time_gets_four_hours_and_finishes():
