@@ -29,19 +29,24 @@ class MpsError(Exception):
 
 
 def find_gpus() -> list[str]:
-    """The UUIDs of the GPUs in CUDA_VISIBLE_DEVICES, or of all GPUs. MPS renumbers indices, but not UUIDs."""
+    """The UUIDs of the GPUs in CUDA_VISIBLE_DEVICES, or of all GPUs. MPS renumbers indices, but not UUIDs.
+
+    A GPU that is partitioned with MIG is replaced by its instances.
+    """
     if shutil.which("nvidia-smi") is None:
         return []
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    uuid_by_index = dict(re.findall(r"^GPU (\d+): .*\(UUID: (\S+)\)", listing, re.MULTILINE))
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return list(uuid_by_index.values())
+    uuids_by_index = {
+        index: re.findall(r"UUID: (\S+)\)", mig_lines) or [uuid]
+        for index, uuid, mig_lines in re.findall(
+            r"^GPU (\d+): .*\(UUID: (\S+)\)((?:\n +MIG .*)*)", listing, re.MULTILINE
+        )
+    }
     gpus = []
-    for entry in os.environ["CUDA_VISIBLE_DEVICES"].replace(" ", "").split(","):
-        gpu = uuid_by_index.get(entry, entry)
-        if not gpu.startswith(("GPU-", "MIG-")):
+    for entry in os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(uuids_by_index)).replace(" ", "").split(","):
+        if entry not in uuids_by_index and not entry.startswith(("GPU-", "MIG-")):
             break  # CUDA also ignores everything from the first invalid entry on.
-        gpus.append(gpu)
+        gpus += uuids_by_index.get(entry, [entry])
     return gpus
 
 
@@ -80,6 +85,8 @@ def stop_mps_daemon(variables: dict[str, str]) -> None:
 @contextmanager
 def start_mps_daemon(gpus: list[str]) -> Iterator[dict[str, str]]:
     """Yield the environment variables of a private daemon that has served a test client, or raise MpsError."""
+    if any(gpu.startswith("MIG-") for gpu in gpus):  # Each instance would need its own daemon.
+        raise MpsError("a device is a MIG instance")
     if shutil.which(MPS_CONTROL) is None:
         raise MpsError(f"{MPS_CONTROL} is not on PATH")
     with ExitStack() as stack:

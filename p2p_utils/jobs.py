@@ -10,14 +10,16 @@ import sys
 import tempfile
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from p2p_utils.curves import read_curve
 from p2p_utils.errors import UsageError, print_notice
 from p2p_utils.gpus import find_gpus, share_gpus
+from p2p_utils.runs import MACHINE_KEYS
 from p2p_utils.scripts import find_script, group_flags, join_flags, read_flag_names
 from p2p_utils.signals import exit_with_signal, handle_stop_signals
 
@@ -36,13 +38,15 @@ WARMUP_FLAGS = group_flags(
 
 @dataclass
 class Job:
-    """One run. Its finished.txt records the command that finished it, so that a job with other flags is not skipped."""
+    """One run. Its started.txt and finished.txt record the commands that created it and that last finished it."""
 
     script: str | Path
     """a path, or the name of an installed script"""
     run_directory: Path
     flags: list[str]
     last_progress: str = field(default="", init=False, repr=False, compare=False)
+    gpu_start_time: float | None = field(default=None, init=False, repr=False, compare=False)
+    """when the run was started on a GPU slot; None on other slots, and once a fallback to the CPU is reported"""
 
     @property
     def script_path(self) -> Path:
@@ -53,13 +57,37 @@ class Job:
         return shlex.join([self.script_path.name, *self.flags])
 
     @property
+    def has_run(self) -> bool:
+        """Whether the script has accepted a command for `run_directory`."""
+        return (self.run_directory / "args.json").exists()
+
+    @property
     def is_finished(self) -> bool:
         marker = self.run_directory / "finished.txt"
         return marker.exists() and marker.read_text("utf-8") == self.command
 
-    def start_process(
-        self, thread_count: int, variables: dict[str, str], preexec_fn: Callable[[], object] | None = None
-    ) -> subprocess.Popen:
+    @property
+    def allows_cuda(self) -> bool:
+        return group_flags(self.flags).get("cuda") != ["--no-cuda"]
+
+    def check_omitted_flags(self) -> None:
+        """Raise UsageError if `flags` lacks a recorded flag, whose value a resumed run would silently keep."""
+        recorded_flags: dict[str, list[str]] = {}
+        for path in self.run_directory / "started.txt", self.run_directory / "finished.txt":
+            if path.exists():
+                recorded_flags |= group_flags(shlex.split(path.read_text("utf-8"))[1:])
+        omitted_flags = {
+            name: recorded_flags[name]
+            for name in sorted(recorded_flags.keys() - group_flags(self.flags).keys())
+            if name.replace("-", "_") not in MACHINE_KEYS and name in read_flag_names(self.script_path)
+        }
+        if omitted_flags and self.has_run:
+            raise UsageError(
+                f"{self.run_directory} was run with {shlex.join(join_flags(omitted_flags))}, which a resumed run "
+                "keeps: give each flag a value in --flags, or change --output-directory"
+            )
+
+    def start_process(self, thread_count: int, variables: dict[str, str], **popen_options: Any) -> subprocess.Popen:
         """Start or resume the run, with `variables` added to its environment."""
         command = [sys.executable, str(self.script_path), *self.flags, "--run-dir", str(self.run_directory), "--resume"]
         if "num-threads" not in group_flags(self.flags):
@@ -67,6 +95,10 @@ class Job:
         # By default, every run would start one compiler process per CPU of the machine.
         variables = {"TORCHINDUCTOR_COMPILE_THREADS": str(thread_count)} | variables
         self.run_directory.mkdir(parents=True, exist_ok=True)
+        if not self.has_run:
+            (self.run_directory / "started.txt").write_text(self.command, "utf-8")
+        if "CUDA_VISIBLE_DEVICES" in variables and self.allows_cuda:
+            self.gpu_start_time = time.time()
         with open(self.run_directory / "output.txt", "ab") as output_file:
             return subprocess.Popen(
                 command,
@@ -74,7 +106,7 @@ class Job:
                 stdout=output_file,
                 stderr=output_file,
                 env=os.environ | variables | {"PYTHONIOENCODING": "utf-8"},
-                preexec_fn=preexec_fn,
+                **popen_options,
             )
 
     def record_exit_status(self, exit_status: int) -> None:
@@ -93,11 +125,22 @@ class Job:
             return " ".join(re.sub("[─│╮╰╯]", " ", output.rpartition("╭")[2]).split())
         return output.splitlines()[-1] if output else "no output"
 
+    def report_cpu_fallback(self, args: dict[str, Any]) -> None:
+        if self.gpu_start_time is None or (self.run_directory / "args.json").stat().st_mtime < self.gpu_start_time:
+            return  # An older args.json describes the previous process.
+        if args.get("cuda") is False:
+            print_notice(
+                f"warning: {self.run_directory} was assigned a GPU, but runs on the CPU: check torch's CUDA support"
+            )
+            self.gpu_start_time = None
+
     def print_progress(self) -> None:
-        """Print the latest evaluation, unless it was printed before."""
+        """Print the latest evaluation and a fallback to the CPU, unless they were printed before."""
         try:
+            args = json.loads((self.run_directory / "args.json").read_bytes())
+            self.report_cpu_fallback(args)
             step, eval_return = max(read_curve(self.run_directory / "progress.csv").items())
-            total_timesteps = json.loads((self.run_directory / "args.json").read_bytes())["total_timesteps"]
+            total_timesteps = args["total_timesteps"]
         except (OSError, ValueError, KeyError, UsageError):
             return  # The run has no evaluation yet, or is rewriting these files.
         progress = f"step {step:,} of {total_timesteps:,}, return {eval_return:.5g}"
@@ -119,9 +162,13 @@ def select_pending_jobs(jobs: list[Job]) -> list[Job]:
     for job in jobs:
         script_copy = job.run_directory / "script.py"
         if not job.is_finished:
+            job.check_omitted_flags()
             pending_jobs.append(job)
         elif script_copy.exists() and script_copy.read_bytes() != job.script_path.read_bytes():
-            print_notice(f"warning: skipping {job.run_directory}, made by another version of {job.script_path.name}")
+            print_notice(
+                f"warning: skipping {job.run_directory}, made by another version of {job.script_path.name}. "
+                "To run it again, delete that directory or change --output-directory."
+            )
     print_notice(f"Runs: {len(jobs) - len(pending_jobs)} finished, {len(pending_jobs)} pending.")
     return pending_jobs
 
@@ -150,7 +197,7 @@ class Slots:
 def allocate_slots(jobs: list[Job], jobs_per_device: int, use_mps: bool = True) -> Iterator[Slots]:
     """`jobs_per_device` slots on each visible GPU, or on the CPU if there is none or all `jobs` have --no-cuda."""
     check_concurrency(jobs_per_device)
-    gpus = [] if all(group_flags(job.flags).get("cuda") == ["--no-cuda"] for job in jobs) else find_gpus()
+    gpus = find_gpus() if any(job.allows_cuda for job in jobs) else []
     devices = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [{}]
     slot_devices = (devices * jobs_per_device)[: max(len(jobs), 1)]
     with ExitStack() as stack:
@@ -170,13 +217,21 @@ def execute_jobs(jobs: list[Job], slots: Slots, verbose: bool = True) -> list[Jo
     running: dict[int, tuple[Job, subprocess.Popen]] = {}
     signal_numbers: list[int] = []
     progress_time = time.monotonic()
-    with handle_stop_signals(signal_numbers.append):
+
+    def request_stop(signal_number: int) -> None:
+        if signal_numbers and signal_number == signal.SIGINT:  # A second Ctrl-C stops the runs without saving.
+            for _, process in running.values():
+                process.send_signal(signal.SIGINT)
+        signal_numbers.append(signal_number)
+
+    with handle_stop_signals(request_stop):
         try:
             while (queue or running) and not signal_numbers:
                 for slot_index, variables in enumerate(slots.variables):
                     if queue and slot_index not in running:
                         job = queue.popleft()
-                        running[slot_index] = (job, job.start_process(slots.thread_count, variables))
+                        # In the sweep's process group, a closed terminal's SIGHUP would kill the run before it saves.
+                        running[slot_index] = (job, job.start_process(slots.thread_count, variables, process_group=0))
                 time.sleep(POLL_SECONDS)
                 for slot_index, (job, process) in list(running.items()):
                     if process.poll() is not None and not signal_numbers:

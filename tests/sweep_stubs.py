@@ -9,6 +9,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT_SOURCE = """
 import json, os, signal, sys, time
@@ -35,6 +37,7 @@ def save_and_exit(signal_number, frame):
     sys.exit(128 + signal_number)
 
 args = tyro.cli(Args)
+args.cuda = args.cuda and "NO_CUDA_DRIVER" not in os.environ
 directory = Path(args.run_dir)
 signal.signal(signal.SIGTERM, signal.SIG_IGN if args.behavior == "block" else save_and_exit)
 (directory / "args.json").write_text(json.dumps(asdict(args)))
@@ -98,5 +101,8 @@ def start_sweep(*arguments, setup="pass"):
         try:
             yield process
         finally:
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.kill()
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

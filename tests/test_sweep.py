@@ -128,8 +128,43 @@ def test_a_finished_run_of_an_edited_script_is_skipped_with_a_warning(capsys):
     assert "warning" not in capsys.readouterr().err
     write_script("mine.py", "num_candidates: int = 5")
     run_sweep(ONE_RUN)
-    assert "made by another version of mine.py" in capsys.readouterr().err
+    notices = capsys.readouterr().err
+    assert "made by another version of mine.py" in notices
+    assert "To run it again, delete that directory or change --output-directory." in notices
     assert len(read_calls()) == 1
+
+
+@pytest.mark.parametrize("flag", ["--num-candidates 2", "--total-timesteps 7", "--exp-name x"])
+@pytest.mark.parametrize("deleted_file", [None, "finished.txt", "started.txt"], ids=["finished", "stopped", "v0.7"])
+def test_omitting_a_flag_that_a_resumed_run_would_keep_is_an_error(flag, deleted_file):
+    run_sweep(f"{ONE_RUN} --flags '{flag}'")
+    if deleted_file:
+        (RUN_DIRECTORY / deleted_file).unlink(missing_ok=True)
+    with pytest.raises(SystemExit, match=f"^error: {RUN_DIRECTORY} was run with {flag}, .*--output-directory"):
+        run_sweep(ONE_RUN)
+    assert len(read_calls()) == 1
+
+
+def test_omitting_a_machine_flag_or_a_flag_that_the_script_has_lost_resumes_the_run():
+    run_sweep(f"{ONE_RUN} --flags '--no-cuda --num-threads 1 --num-candidates 2'")
+    write_script("mine.py")
+    run_sweep(ONE_RUN)
+    assert len(read_calls()) == 2
+
+
+def test_an_unfinished_run_of_version_0_7_resumes_after_a_default_has_changed():
+    RUN_DIRECTORY.mkdir(parents=True)
+    (RUN_DIRECTORY / "args.json").write_text('{"num_candidates": 8, "total_timesteps": 10}')
+    run_sweep(ONE_RUN)
+    assert (RUN_DIRECTORY / "finished.txt").exists()
+
+
+def test_a_flag_that_the_script_rejected_can_be_omitted():
+    for _ in "new run", "resumed run":
+        with pytest.raises(SystemExit, match="1 of 1 runs failed"):
+            run_sweep(f"{ONE_RUN} --flags '--num-candidates many'")
+        run_sweep(ONE_RUN)
+        (RUN_DIRECTORY / "finished.txt").unlink()
 
 
 def test_a_changed_flag_that_cannot_resume_suggests_the_grid():
@@ -139,7 +174,7 @@ def test_a_changed_flag_that_cannot_resume_suggests_the_grid():
     with pytest.raises(SystemExit, match="move the changed flag to --grid"):
         run_sweep(f'{ONE_RUN} --flags "--real-ratio 1"')
     with pytest.raises(SystemExit, match=r"output\.txt$"):
-        run_sweep(f'{ONE_RUN} --flags "--behavior fail"')
+        run_sweep(f'{ONE_RUN} --flags "--real-ratio 1 --behavior fail"')
 
 
 def test_failures_are_reported_and_do_not_stop_the_other_runs(capsys):
@@ -158,16 +193,26 @@ def test_a_flag_that_the_script_rejects_is_reported_with_the_text_of_its_message
     assert "─" not in job.read_last_message()
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_makes_the_runs_save_and_stop_and_starts_no_more(signal_number):
     arguments = shlex.split(f"{ONE_RUN} 2 3 --jobs 2 --flags '--behavior wait'")
     with start_sweep(*arguments) as process:
         wait_until(lambda: len(read_calls()) == 2)
-        process.send_signal(signal_number)
+        os.killpg(process.pid, signal_number)  # as a terminal does
         assert process.wait(10) == 128 + signal_number
     assert sorted(path.parent.name for path in Path("runs").rglob("checkpoint.pt")) == ["seed1", "seed2"]
     assert len(read_calls()) == 2
     assert list(Path("runs").rglob("finished.txt")) == []
+
+
+def test_a_second_ctrl_c_interrupts_a_run_that_does_not_stop():
+    with start_sweep(*shlex.split(f"{ONE_RUN} --flags '--behavior block'")) as process:
+        wait_until(read_calls)
+        os.killpg(process.pid, signal.SIGINT)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(1)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(10) == 128 + signal.SIGINT
 
 
 def test_progress_is_printed_while_a_run_is_active():

@@ -13,6 +13,11 @@ echo "$@" >> nvidia-smi.log
 echo 'GPU 0: NVIDIA H100 80GB HBM3 (UUID: GPU-aaa)'
 echo 'GPU 1: NVIDIA H100 80GB HBM3 (UUID: GPU-bbb)'
 """
+MIG_NVIDIA_SMI_SOURCE = """
+echo 'GPU 0: NVIDIA H100 80GB HBM3 (UUID: GPU-aaa)'
+echo '  MIG 3g.40gb     Device  0: (UUID: MIG-a)'
+echo '  MIG 3g.40gb     Device  1: (UUID: MIG-b)'
+"""
 MPS_CONTROL_SOURCE = """
 command=$1
 [ -n "$command" ] || read command
@@ -98,6 +103,35 @@ def test_runs_share_the_gpu_plainly_if_mps_fails(monkeypatch, capsys, failure, r
         assert [list(variables) for variables in slots.variables] == [["CUDA_VISIBLE_DEVICES"]] * 4
         assert read_mps_commands() == expected_commands
     assert capsys.readouterr().err == f"Runs share each GPU without MPS: {reason}.\n"
+
+
+@pytest.mark.parametrize("visible_devices", [None, "0", "MIG-a,MIG-b"])
+def test_mig_instances_are_shared_without_mps(monkeypatch, capsys, visible_devices):
+    install_command(monkeypatch, "nvidia-smi", MIG_NVIDIA_SMI_SOURCE)
+    if visible_devices:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible_devices)
+    with jobs.allocate_slots([jobs.Job("mine.py", Path("run"), [])] * 4, 2) as slots:
+        assert slots.variables == [{"CUDA_VISIBLE_DEVICES": "MIG-a"}, {"CUDA_VISIBLE_DEVICES": "MIG-b"}] * 2
+    assert read_mps_commands() == []
+    assert "without MPS: a device is a MIG instance" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("visible_devices", "flags", "warning_count"), [("0", "", 1), ("0", "--no-cuda", 0), ("", "", 0)]
+)
+def test_a_run_that_falls_back_to_the_cpu_is_reported_once(monkeypatch, capsys, visible_devices, flags, warning_count):
+    monkeypatch.setattr(jobs, "PROGRESS_SECONDS", 0)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible_devices)
+    monkeypatch.setenv("NO_CUDA_DRIVER", "1")
+    sweep.main([*ARGUMENTS, "--seeds", "1", "--flags", flags])
+    assert capsys.readouterr().err.count("seed1 was assigned a GPU, but runs on the CPU") == warning_count
+
+
+def test_a_cpu_run_that_resumes_on_a_gpu_is_not_reported(monkeypatch, capsys):
+    monkeypatch.setattr(jobs, "PROGRESS_SECONDS", 0)
+    sweep.main([*ARGUMENTS, "--seeds", "1", "--flags", "--no-cuda"])
+    sweep.main([*ARGUMENTS, "--seeds", "1"])
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_the_daemon_stops_after_an_exception():
