@@ -6,17 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mbpo
 
 RESULTS_DIRECTORY = Path(__file__).resolve().parent / "results"
-
-
-def read_scalars(run_dir: Path | str) -> dict[str, dict[int, float]]:
-    """Return every TensorBoard scalar in `run_dir`, by tag and step."""
-    events = EventAccumulator(str(run_dir), size_guidance={"scalars": 0}).Reload()
-    return {tag: {event.step: event.value for event in events.Scalars(tag)} for tag in events.Tags()["scalars"]}
 
 
 def collect_random_transitions(args: Any, device: torch.device | None = None) -> mbpo.ReplayBuffer:

@@ -15,7 +15,8 @@ import numpy as np
 import tyro
 from matplotlib.figure import Figure
 
-from benchmarks.common import read_scalars, write_csv
+from benchmarks.common import write_csv
+from p2p_utils.events import read_scalars
 
 # HalfCheetah's preset has 1,581 rounds of 250 steps. These rounds have 10 steps, and the same updates per round of the
 # ensemble, the error predictor, the model's actors and critics, and DualDICE. SAC has a tenth of its updates.

@@ -9,13 +9,16 @@ from pathlib import Path
 from p2p_utils.errors import UsageError, print_notice
 
 type Curve = dict[int, float]
-"""the evaluation return at each environment step, in increasing order of step"""
+"""a value, by default the evaluation return, at each environment step, in increasing order of step"""
 
-COLUMNS = ("step", "eval_return")
+RETURN_COLUMN = "eval_return"
 
 
-def read_curve(path: Path, warn: bool = False) -> Curve:
-    """A last row that a killed run wrote only in part is dropped, with a notice if `warn` is set."""
+def read_rows(path: Path, warn: bool = False) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """Return the header, and the other rows with their line numbers.
+
+    A last row that a killed run wrote only in part is dropped, with a notice if `warn` is set.
+    """
     try:
         text = path.read_text("utf-8-sig")
         reader = csv.reader(io.StringIO(text), strict=True)
@@ -23,17 +26,22 @@ def read_curve(path: Path, warn: bool = False) -> Curve:
     except (UnicodeDecodeError, csv.Error) as error:
         raise UsageError(f"{path} is not a CSV file in UTF-8: {error}") from error
     if not rows:
-        return {}
+        return [], []
     _, header = rows.pop(0)
-    if any(header.count(column) != 1 for column in COLUMNS):
-        raise UsageError(
-            f"{path}: the first row must be comma-separated and name the columns step and eval_return once each, "
-            f"but is {','.join(header)!r}"
-        )
     if rows and not text.endswith("\n") and len(rows[-1][1]) < len(header):
         line_number, _ = rows.pop()
         if warn:
             print_notice(f"warning: {path}, line {line_number}: ignoring the incomplete last row")
+    return header, rows
+
+
+def read_curve(path: Path, warn: bool = False, column: str = RETURN_COLUMN) -> Curve:
+    header, rows = read_rows(path, warn)
+    if header and (header.count("step") != 1 or header.count(column) != 1):
+        raise UsageError(
+            f"{path}: the first row must be comma-separated and name the columns step and {column} once each, "
+            f"but is {','.join(header)!r}"
+        )
     curve: Curve = {}
     for line_number, row in rows:
         location = f"{path}, line {line_number}"
@@ -42,7 +50,7 @@ def read_curve(path: Path, warn: bool = False) -> Curve:
         step = parse_step(row[header.index("step")], location)
         if step in curve:
             raise UsageError(f"{location}: step {step} occurs twice")
-        curve[step] = parse_return(row[header.index("eval_return")], location)
+        curve[step] = parse_value(row[header.index(column)], column, location)
     return dict(sorted(curve.items()))
 
 
@@ -53,11 +61,11 @@ def parse_step(text: str, location: str) -> int:
     return int(float(text))
 
 
-def parse_return(text: str, location: str) -> float:
+def parse_value(text: str, column: str, location: str) -> float:
     try:
         value = float(text)
     except ValueError:
         value = math.nan
     if not math.isfinite(value):
-        raise UsageError(f"{location}: eval_return must be a finite number, such as -1234.5, but is {text!r}")
+        raise UsageError(f"{location}: {column} must be a finite number, such as -1234.5, but is {text!r}")
     return value

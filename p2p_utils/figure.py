@@ -3,12 +3,17 @@
 import math
 import re
 import textwrap
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from p2p_utils.curves import RETURN_COLUMN
+from p2p_utils.errors import UsageError
+from p2p_utils.metrics import RETURN_TAG, Metric, Series, compute_mean_series
 from p2p_utils.variants import Variant
 
 # MBPO's mean returns on the v2 tasks, from its authors' result files in the history of facebookresearch/svg.
@@ -23,44 +28,84 @@ PUBLISHED_RETURNS = {
 COLOR_COUNT = 10
 LINE_STYLES = ("solid", "dashed", "dashdot")
 TEXT_WIDTH = 45
+LEGEND_FONT_POINTS = 8
+LEGEND_LINE_INCHES = 0.17
+LEGEND_OFFSET_POINTS = 36  # below the x axis's tick labels and title
 
 
-def draw_panel(axes: Axes, task: str, variants: list[Variant], labels: list[str]) -> None:
-    """A variant's index in `labels` selects its style, which is thus the same in every panel."""
-    handles = []
-    for variant in variants:
-        style_index, color_index = divmod(labels.index(variant.label), COLOR_COUNT)
-        color = f"C{color_index}"
-        for runs, run_style in (variant.runs, "solid"), (variant.short_runs, "dotted"):
-            for run in runs:
-                axes.plot(*zip(*run.curve.items(), strict=True), color=color, alpha=0.35, lw=0.7, ls=run_style)
-        handles += axes.plot(
-            variant.steps,
-            variant.get_returns(variant.steps).mean(0),
-            color=color,
-            linewidth=2,
-            linestyle=LINE_STYLES[style_index % len(LINE_STYLES)],
-            marker="o" if len(variant.steps) == 1 else "",
-            zorder=3,
-            label=textwrap.fill(f"{variant.label} (n={len(variant.runs)})", TEXT_WIDTH),
-        )
-    last_step = max(variant.steps[-1] for variant in variants)
+def draw_series(axes: Axes, series: Series, **style: Any) -> list[Line2D]:
+    return axes.plot(series.x, series.y, marker="o" if len(series.x) == 1 else "", **style)
+
+
+def draw_variant(axes: Axes, variant: Variant, metric: Metric, label_index: int) -> list[Line2D]:
+    """Draw the runs and their mean, and return the mean's line. `label_index` selects the style."""
+    style_index, color_index = divmod(label_index, COLOR_COUNT)
+    color = f"C{color_index}"
+    for runs, run_style in (variant.runs, "solid"), (variant.short_runs, "dotted"):
+        for series in metric.get_series(runs):
+            draw_series(axes, series, color=color, alpha=0.35, linewidth=0.7, linestyle=run_style)
+    return draw_series(
+        axes,
+        compute_mean_series(variant, metric),
+        color=color,
+        linewidth=2,
+        linestyle=LINE_STYLES[style_index % len(LINE_STYLES)],
+        zorder=3,
+        label=textwrap.fill(f"{variant.label} (n={len(metric.get_series(variant.runs))})", TEXT_WIDTH),
+    )
+
+
+def draw_published_returns(axes: Axes, task: str, last_step: int) -> list[Line2D]:
     published_returns = PUBLISHED_RETURNS.get(re.sub(r"-v\d+$", "", task), ())
     points = [point for point in zip(PUBLISHED_STEPS, published_returns, strict=False) if point[0] <= last_step]
-    if points:
-        handles += axes.plot(*zip(*points, strict=True), "kx", zorder=4, label="MBPO, published on v2")
-    axes.set(title=textwrap.fill(task, TEXT_WIDTH), xlabel="Environment steps", ylabel="Return")
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.legend(handles, [str(handle.get_label()) for handle in handles], fontsize=8)
+    return axes.plot(*zip(*points, strict=True), "kx", zorder=4, label="MBPO, published on v2") if points else []
+
+
+def draw_panel(axes: Axes, task: str, variants: list[Variant], metric: Metric, labels: list[str]) -> int:
+    """Return the number of text lines in the legend. A variant's index in `labels` selects its style in every panel."""
+    handles = []
+    for variant in variants:
+        handles += draw_variant(axes, variant, metric, labels.index(variant.label))
+    is_return = metric.name in (RETURN_COLUMN, RETURN_TAG)
+    axes.set(title=textwrap.fill(task, TEXT_WIDTH), ylabel="Return" if is_return else metric.name)
+    if metric.x_axis == "time":
+        axes.set_xlabel("Wall-clock hours")
+    else:
+        axes.set_xlabel("Environment steps")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if is_return:
+            handles += draw_published_returns(axes, task, max(variant.steps[-1] for variant in variants))
+    entries = [str(handle.get_label()) for handle in handles]
+    axes.legend(
+        handles,
+        entries,
+        fontsize=LEGEND_FONT_POINTS,
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        borderaxespad=LEGEND_OFFSET_POINTS / LEGEND_FONT_POINTS,
+    )
+    return sum(len(entry.splitlines()) for entry in entries)
 
 
 @matplotlib.rc_context({"text.parse_math": False})  # A label may contain dollar signs.
-def draw_figure(variants_by_task: dict[str, list[Variant]]) -> Figure:
+def draw_figure(variants_by_task: dict[str, list[Variant]], metric: Metric) -> Figure:
+    """Variants and tasks that do not have `metric` are omitted."""
     labels = sorted({variant.label for variants in variants_by_task.values() for variant in variants})
-    column_count = min(len(variants_by_task), 3)
-    row_count = math.ceil(len(variants_by_task) / column_count)
+    panels = {
+        task: drawn_variants
+        for task, variants in variants_by_task.items()
+        if (drawn_variants := [variant for variant in variants if metric.get_series(variant.runs)])
+    }
+    if not panels:
+        raise UsageError(f"only runs that are excluded from the means have --metric {metric.name}")
+    column_count = min(len(panels), 3)
+    row_count = math.ceil(len(panels) / column_count)
+    figure = Figure(layout="constrained")
+    legend_line_counts = [
+        draw_panel(figure.add_subplot(row_count, column_count, panel_number), task, variants, metric, labels)
+        for panel_number, (task, variants) in enumerate(panels.items(), start=1)
+    ]
     panel_scale = 1.5 if column_count == 1 else 1.0
-    figure = Figure(figsize=(4.2 * panel_scale * column_count, 3.2 * panel_scale * row_count), layout="constrained")
-    for panel_number, (task, variants) in enumerate(variants_by_task.items(), start=1):
-        draw_panel(figure.add_subplot(row_count, column_count, panel_number), task, variants, labels)
+    row_inches = 3.2 * panel_scale + LEGEND_LINE_INCHES * max(legend_line_counts)
+    figure.set_size_inches(4.2 * panel_scale * column_count, row_inches * row_count)
     return figure

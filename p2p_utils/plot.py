@@ -1,6 +1,8 @@
 """Draw the learning curves of the runs under some directories, and print a table of their returns.
 
 p2p-plot runs --baseline mbpo --output curves.pdf
+
+p2p-plot runs --metric model/holdout_error --x-axis time
 """
 
 import sys
@@ -13,6 +15,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 
 from p2p_utils.errors import UsageError, print_notice
 from p2p_utils.figure import draw_figure
+from p2p_utils.metrics import RETURN_TAG, XAxis, read_metric
 from p2p_utils.runs import find_runs, make_label
 from p2p_utils.table import format_table
 from p2p_utils.variants import SAC_SETTINGS, Variant, group_runs
@@ -29,6 +32,10 @@ class Args:
     """the figure's path; its extension selects the format"""
     baseline: str | None = None
     """the variant that the others are compared with, as the table names it (None: mbpo, if there is one)"""
+    metric: str = RETURN_TAG
+    """the TensorBoard tag or the column of progress.csv that the figure draws; the table always gives returns"""
+    x_axis: XAxis = "steps"
+    """environment steps, or wall-clock time"""
 
 
 def choose_default_baseline(labels: list[str]) -> str | None:
@@ -56,10 +63,12 @@ def plot_runs(args: Args) -> None:
     formats = FigureCanvasBase.get_supported_filetypes()
     if args.output.suffix[1:].lower() not in formats:
         raise UsageError(f"--output {args.output} needs one of the extensions {', '.join(formats)}")
-    variants_by_task = group_runs(find_runs(args.directories))
+    runs = find_runs(args.directories)
+    metric = read_metric(runs, args.metric, args.x_axis)
+    variants_by_task = group_runs(runs)
     print(format_table(variants_by_task, choose_baseline(args.baseline, variants_by_task)))
     args.output.parent.mkdir(parents=True, exist_ok=True)
-    draw_figure(variants_by_task).savefig(args.output, dpi=100)
+    draw_figure(variants_by_task, metric).savefig(args.output, dpi=100)
     print_notice(f"Saved {args.output}.")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import mbpo
-from benchmarks.common import read_scalars as read_scalars
+from p2p_utils.events import read_scalars as read_scalars
 from tools.sync import ROOT, list_scripts
 
 SCRIPTS = list_scripts(ROOT)

@@ -9,8 +9,9 @@ from matplotlib.image import imread
 
 import mbpo
 import p2p_rl
-from benchmarks.common import collect_random_transitions, read_scalars
+from benchmarks.common import collect_random_transitions
 from benchmarks.model import plot_losses, plot_rollout_error, rollout_error
+from p2p_utils.events import read_scalars
 from tests.helpers import CPU, make_tiny_args
 
 

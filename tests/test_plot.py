@@ -1,18 +1,18 @@
 import json
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
+from torch.utils.tensorboard import SummaryWriter
 
 import mbpo
 from p2p_utils import plot
 from p2p_utils.curves import read_curve
-from p2p_utils.figure import draw_figure
 from p2p_utils.intervals import format_confidence_interval
-from p2p_utils.runs import find_runs
 from p2p_utils.table import format_estimate
-from p2p_utils.variants import group_runs
 from tests.helpers import make_tiny_args
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -24,9 +24,11 @@ def enter_temporary_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def write_curve(path, returns, eval_frequency=1000):
+def write_curve(path, returns, eval_frequency=1000, seconds_per_row=3600):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    rows = [f"{index * eval_frequency},{value},1.5\n" for index, value in enumerate(returns, start=1)]
+    rows = [
+        f"{index * eval_frequency},{value},{index * seconds_per_row}\n" for index, value in enumerate(returns, start=1)
+    ]
     Path(path).write_text(HEADER + "".join(rows))
 
 
@@ -43,7 +45,7 @@ def write_run(seed, returns, source="original", **flags):
 @pytest.fixture
 def run_plot(capsys, monkeypatch):
     """Returns the table's rows and the notices. The figure, which is slow to draw, is left empty."""
-    monkeypatch.setattr("p2p_utils.figure.draw_panel", lambda axes, *_: axes.remove())
+    monkeypatch.setattr(plot, "draw_figure", lambda *_: Figure())
 
     def run(*arguments):
         plot.main(list(arguments))
@@ -51,6 +53,30 @@ def run_plot(capsys, monkeypatch):
         return [line[2:-2].split(" | ") for line in output.out.splitlines()[2:]], output.err
 
     return run
+
+
+@pytest.fixture
+def draw_plot(monkeypatch):
+    """Returns the figure that the command would save."""
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+
+    def draw(*arguments):
+        plot.main(list(arguments))
+        return figures.pop()
+
+    return draw
+
+
+def write_scalars(directory, values, tag="model/holdout_error", **writer_options):
+    with SummaryWriter(directory, **writer_options) as writer:
+        writer.add_text("hyperparameters", "text")
+        for step, value in values.items():
+            writer.add_scalar(tag, value, step)
+
+
+def get_points(axes):
+    return [line.get_xydata().tolist() for line in axes.lines]
 
 
 def test_the_confidence_interval_is_students():
@@ -263,12 +289,75 @@ def test_invalid_paths_are_named(run_plot):
         run_plot()
 
 
-def test_the_figure_shows_each_run_the_mean_and_the_published_points():
+def test_the_figure_shows_each_run_the_mean_and_the_published_points(draw_plot):
     write_run(1, [0, 100], eval_frequency=3000)
     write_run(2, [10, 300], eval_frequency=3000)
-    [axes] = draw_figure(group_runs(find_runs([Path("runs")]))).axes
+    [axes] = draw_plot().axes
     assert [list(line.get_ydata()) for line in axes.lines] == [[0, 100], [10, 300], [5, 200], [167]]
     assert len(axes.collections) == 0
+
+
+def test_a_tag_is_drawn_against_steps_or_interpolated_time(draw_plot):
+    write_scalars(write_run(1, [0, 1], eval_frequency=3000), {1500: 8, 6000: 2})
+    slow_run = write_run(2, [])
+    write_curve(slow_run / "progress.csv", [0, 1], eval_frequency=3000, seconds_per_row=3 * 3600)
+    write_scalars(slow_run, {1500: 4, 6000: 4})
+    [axes] = draw_plot("--metric", "model/holdout_error").axes
+    assert get_points(axes) == [[[1500, 8], [6000, 2]], [[1500, 4], [6000, 4]], [[1500, 6], [6000, 3]]]
+    [axes] = draw_plot("--metric", "model/holdout_error", "--x-axis", "time").axes
+    assert get_points(axes) == [[[0.5, 8], [2, 2]], [[1.5, 4], [6, 4]], [[1, 6], [4, 3]]]
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("Wall-clock hours", "model/holdout_error")
+
+
+def test_runs_that_log_at_different_steps_are_averaged_where_they_overlap(draw_plot):
+    write_scalars(write_run(1, [0, 1]), {100: 0, 500: 40})
+    write_scalars(write_run(2, [0, 1]), {200: 10, 800: 70})
+    [axes] = draw_plot("--metric", "model/holdout_error").axes
+    assert get_points(axes)[-1] == [[200, 10], [500, 40]]
+
+
+def test_a_committed_curve_has_only_its_columns(draw_plot, capsys):
+    write_curve("runs/Ant-v4/mbpo/seed1.csv", [5, 7], eval_frequency=3000)
+    assert get_points(draw_plot("--x-axis", "time").axes[0]) == [[[1, 5], [2, 7]]] * 2
+    assert get_points(draw_plot("--metric", "wall_seconds").axes[0])[-1] == [[3000, 3600], [6000, 7200]]
+    write_scalars(write_run(1, [0, 1]), {1000: 3})
+    assert [axes.get_title() for axes in draw_plot("--metric", "model/holdout_error").axes] == ["Hopper-v4"]
+    assert "1 of 2 runs have no model/holdout_error, such as runs/Ant-v4/mbpo/seed1.csv" in capsys.readouterr().err
+
+
+def test_an_unknown_metric_gets_one_message_with_the_available_ones(run_plot, capsys):
+    write_scalars(write_run(1, [0, 1]), {1000: 3})
+    write_scalars(write_run(2, [0, 1]), {2500: 3}, tag="dice/loss")
+    expected = "error: no run has --metric loss. Available: dice/loss, eval_return, model/holdout_error, wall_seconds"
+    with pytest.raises(SystemExit, match=f"^{expected}$"):
+        run_plot("--metric", "loss")
+    assert capsys.readouterr() == ("", "")
+    with pytest.raises(SystemExit, match="dice/loss has no value before a run's last evaluation"):
+        run_plot("--metric", "dice/loss")
+
+
+def test_values_that_a_resume_discarded_are_not_drawn(draw_plot, caplog):
+    directory = write_run(1, [0, 1])
+    write_scalars(directory, {1: 1, 3: 3, 5: 5}, purge_step=1)
+    [path] = directory.glob("events*")
+    path.rename(directory / "events.out.tfevents.0")
+    write_scalars(directory, {4: 40}, purge_step=3)
+    assert get_points(draw_plot("--metric", "model/holdout_error").axes[0])[-1] == [[1, 1], [4, 40]]
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(("task_count", "variant_count"), [(1, 1), (1, 30), (4, 6)])
+def test_each_legend_is_inside_the_figure_and_outside_all_axes(draw_plot, task_count, variant_count):
+    for task_index, variant_index in product(range(task_count), range(variant_count)):
+        write_run(1, [0, 1], env_id=f"Task{task_index}-v0", exp_name=f"{'long name ' * 6}{variant_index}")
+    figure = draw_plot()
+    figure.draw_without_rendering()
+    for axes in figure.axes:
+        legend_box = axes.get_legend().get_window_extent()
+        assert figure.bbox.count_contains(legend_box.corners()) == 4
+        assert not legend_box.overlaps(axes.xaxis.label.get_window_extent())
+        assert not any(legend_box.overlaps(other_axes.bbox) for other_axes in figure.axes)
+        assert axes.bbox.height > 2 * figure.dpi
 
 
 def test_the_module_creates_the_output_directory_and_keeps_a_label_as_text(tmp_path):

@@ -9,7 +9,8 @@ from pathlib import Path
 import tyro
 from matplotlib.figure import Figure
 
-from benchmarks.common import read_scalars, write_csv
+from benchmarks.common import write_csv
+from p2p_utils.events import read_scalars
 
 PANEL_TITLES = {"model/rl_loss": "RL loss", "model/bc_loss": "Behaviour cloning loss"}
 TAGS = [
