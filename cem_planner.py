@@ -27,19 +27,17 @@ import random
 import re
 import signal
 import sys
-import threading
 import time
 import warnings
 import zipfile
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from copy import copy, deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
-from importlib import import_module
 from importlib.util import find_spec
-from itertools import pairwise, takewhile
+from itertools import count, pairwise, takewhile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -72,7 +70,7 @@ class Args:
     preset: str | None = None
     """task whose preset and termination function to use, such as Hopper (None: from --env-id)"""
     paper: bool = False
-    """use the source paper's settings as the defaults: PAPER_SETTINGS"""
+    """use the source paper's settings as the defaults"""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 1
     """seed of the networks, the sampling and the environments"""
     exp_name: str = Path(__file__).stem
@@ -107,8 +105,8 @@ class Args:
     """environment steps of random actions before learning starts"""
     buffer_size: Annotated[int, Field(ge=2)] = 1_000_000
     """capacity of the buffer of real transitions"""
-    obs_dims: PositiveInt | None = None
-    """number of leading observation dimensions to keep (None: all)"""
+    obs_dims: PositiveInt | Literal["auto"] | None = None
+    """number of leading observation dimensions to keep (None: all; auto: all but Ant's and Humanoid's forces)"""
     obs_noise_std: NonNegativeFloat = 0.0
     """standard deviation of Gaussian noise added to every observation, in the environment's units"""
     learn_termination: bool = False
@@ -121,6 +119,8 @@ class Args:
     """environment steps between evaluations"""
     eval_episodes: PositiveInt = 5
     """episodes per evaluation"""
+    single_env: bool = False
+    """evaluate in the training instance, which ends its episode: for a simulator that allows only one instance"""
 
     planner: Literal["cem", "random-shooting"] = "cem"
     """random shooting is one iteration of --population-size uniform samples"""
@@ -153,6 +153,8 @@ class Args:
     """add the learned value of a plan's last state to its score"""
     updates_per_step: PositiveInt = 4
     """updates per environment step of the SAC agent that learns that value from the real transitions"""
+    policy_frequency: PositiveInt = 1
+    """critic updates per actor update; each environment step has at least one actor update"""
     batch_size: PositiveInt = 256
     """transitions per SAC batch"""
     hidden_size: PositiveInt = 128
@@ -165,6 +167,8 @@ class Args:
     """learning rate of the actor and the temperature"""
     q_lr: PositiveFloat = 1e-3
     """learning rate of the critics"""
+    q_scale: PositiveFloat = 1.0
+    """multiplier of the critics' output, with which they reach large values sooner"""
     alpha: PositiveFloat = 1.0
     """initial SAC temperature"""
     autotune: bool = True
@@ -189,11 +193,13 @@ class Args:
     model_lr: PositiveFloat = 1e-3
     """learning rate of the ensemble"""
     model_peak_lr_ratio: PositiveFloat | None = 5.0
-    """over --model-max-updates, anneal the learning rate from this multiple of --model-lr to 0 (paper: None)"""
+    """over --model-max-updates, the learning rate warms up, and decays to 0 from this multiple of --model-lr"""
     model_nll_beta: Fraction = 0.5
     """weight each term of the likelihood by its variance to this power, which fits the mean faster (paper: 0)"""
     model_batch_size: PositiveInt = 256
     """transitions per batch, for each member"""
+    bootstrap: bool = False
+    """train each member on its own bootstrap sample of the transitions"""
     model_train_frequency: PositiveInt = 250
     """environment steps between model fits"""
     model_max_updates: PositiveInt | None = 600
@@ -211,7 +217,7 @@ class Args:
     stable_holdout: bool = True
     """hold out only recent transitions that no fit has trained on"""
     scale_targets: bool = True
-    """standardise the ensemble's targets, the reward and the state delta"""
+    """standardise the ensemble's targets, and preserve its predictions when the scales change"""
 
 
 # A preset applies to every version of its task. Small tasks get a narrower model, as its width sets a plan's cost.
@@ -224,66 +230,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "HalfCheetah": dict(
         learning_starts=1000, eval_frequency=2500, eval_episodes=1, noise_beta=0.25, scale_rewards=False
     ),
-    "Ant": dict(obs_dims=27),
-    "Humanoid": dict(obs_dims=45),
+    "Ant": dict(obs_dims="auto"),
+    "Humanoid": dict(obs_dims="auto"),
 }
 PAPER_SETTINGS: dict[str, Any] = dict(
     precision="float32", scale_targets=False, model_hidden_size=200, ensemble_size=5, model_nll_beta=0.0,
     model_max_updates=None, max_holdout=5000, stable_holdout=False, terminal_value=False, plan_horizon=30,
     num_particles=20, population_size=400, elite_fraction=0.1, cem_iterations=5, noise_beta=0.0, keep_fraction=0.0,
-    population_decay=1.0, scale_rewards=False, model_peak_lr_ratio=None,
+    population_decay=1.0, scale_rewards=False, model_peak_lr_ratio=None, bootstrap=True,
 )  # fmt: skip
-
-
-# --- Environment and replay buffer ---
-
-
-class NormalizedEnv(gym.ObservationWrapper):
-    """Exposes flat float32 observations, and flat actions in [-1, 1]."""
-
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        super().__init__(env)
-        self.args = args
-        validate_spaces(env, args)
-        actions: Any = env.action_space
-        self.action_bias = (actions.high + actions.low) / 2
-        self.action_scale = (actions.high - actions.low) / 2
-        self.action_dim = actions.low.size
-        self.obs_dim = args.obs_dims or gym.spaces.flatdim(env.observation_space)
-        self.action_space = gym.spaces.Box(-1, 1, (self.action_dim,))
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.obs_dim,))
-        self.spaces = f"{self.obs_dim} observations and actions from {actions.low.tolist()} to {actions.high.tolist()}"
-        self.first_observations: list[np.ndarray] = []
-
-    def flatten_obs(self, obs: Any) -> np.ndarray:
-        """Return [..., obs_dim] in float64, from an element of the observation space or from flat rows."""
-        space = self.env.observation_space
-        if not isinstance(obs, np.ndarray) or obs.shape == space.shape:
-            obs = np.ravel(obs) if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, obs)
-        obs = np.array(obs, float)[..., : self.args.obs_dims]
-        require(obs.shape[-1] == self.obs_dim, f"the observation has {obs.shape[-1]} values, expected {self.obs_dim}")
-        require(np.isfinite(obs).all(), "the observation has NaN or infinite values")
-        return obs
-
-    def observation(self, obs: Any) -> np.ndarray:
-        obs = self.flatten_obs(obs)
-        validate_resolution(obs, self.first_observations)
-        std = self.args.obs_noise_std
-        return (obs + (self.np_random.normal(0, std, self.obs_dim) if std else 0)).astype(np.float32)
-
-    def rescale_action(self, action: np.ndarray) -> np.ndarray:
-        require(np.isfinite(action).all(), "the agent's action is NaN: training has diverged")
-        space: Any = self.env.action_space
-        action = action.reshape(action.shape[:-1] + space.shape)
-        return (self.action_bias + self.action_scale * action).clip(space.low, space.high)
-
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
-        obs, reward, terminated, truncated, info = super().step(self.rescale_action(action))
-        reward = np.asarray(reward).astype(float)
-        require(reward.size == 1 and np.isfinite(reward), "the reward must be one finite number")
-        success = info.get("is_success", info.get("success"))
-        info = {} if success is None else {"success": float(success)}
-        return obs, reward.item(), bool(terminated), bool(truncated), info
+PAPER_PRESETS: dict[str, dict[str, Any]] = {}  # --paper is the same for every task
 
 
 class Transitions(NamedTuple):
@@ -300,59 +256,6 @@ class Transitions(NamedTuple):
 
     def select(self, index: Tensor | slice) -> Self:
         return type(self)(*(column[index] for column in self))
-
-    def sample(self, *shape: int) -> Self:
-        return self.select(torch.randint(len(self.obs), shape, device=self.obs.device))
-
-
-class Collector:
-    """Steps the real environment, and resets it at the end of each episode."""
-
-    def __init__(self, args: Args) -> None:
-        self.env = make_env(args)
-        self.env.action_space.seed(args.seed)
-        self.start_episode(0)
-
-    def start_episode(self, episode_index: int) -> None:
-        self.episode_index = episode_index
-        self.episode_actions: list[list[float]] = []
-        self.replay_episode()
-
-    def replay_episode(self) -> None:
-        """Restore the simulator from the current episode's seed and actions."""
-        obs, _ = self.env.reset(seed=seed_global_rngs(self.env.args.seed, 0, self.episode_index))
-        self.episode_return = 0.0
-        for action in self.episode_actions:
-            obs, reward, terminated, truncated, _ = self.env.step(np.array(action, np.float32))
-            self.episode_return += reward
-            if terminated or truncated:  # only in an environment that is not deterministic
-                return self.start_episode(self.episode_index + 1)
-        self.obs = obs
-
-    def step(self, action: np.ndarray) -> tuple[Transitions, dict[str, float]]:
-        next_obs, reward, terminated, truncated, info = self.env.step(action)
-        columns = self.obs, action, reward, next_obs, terminated
-        transition = Transitions(*(torch.tensor(column)[None] for column in columns))
-        self.obs = next_obs
-        self.episode_return += reward
-        self.episode_actions.append(action.tolist())
-        if not (terminated or truncated):
-            return transition, {}
-        metrics = dict(info, episodic_return=self.episode_return, episodic_length=len(self.episode_actions))
-        self.start_episode(self.episode_index + 1)
-        return transition, {f"charts/{name}": value for name, value in metrics.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        rng = self.env.action_space.np_random.bit_generator.state
-        return {"episode": self.episode_index, "actions": self.episode_actions, "obs": self.obs.tolist(), "rng": rng}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.env.action_space.np_random.bit_generator.state = state["rng"]
-        self.episode_index = state["episode"]
-        self.episode_actions = state["actions"]
-        self.replay_episode()
-        if self.obs.tolist() != state["obs"]:
-            warnings.warn("the environment did not repeat its episode, so this run is not reproducible", stacklevel=1)
 
 
 class ReplayBuffer:
@@ -402,9 +305,10 @@ class ReplayBuffer:
 
 
 # --- Networks ---
-# Every `update` method and `step_model` is compiled into one graph by `compile_function`. It, and all that it calls:
+# A function given to `compile_function`, such as an update or `step_model`, becomes one graph. It, and all it calls:
 # - must take tensors whose shapes never change;
-# - must change state in place (`copy_`), and read no Python value that changes: the graph keeps the first value;
+# - must keep changing values in tensors (`nn.Buffer`), and update them in place (`copy_`). A Python counter causes a
+#   compilation per value, then FailOnRecompileLimitHit; a CUDA graph keeps its first value. Or use --no-compile;
 # - must not wait for the device: no `.item()`, boolean indexing, `if` on a tensor, or torch.distributions;
 # - has its outputs overwritten by its next call on a GPU.
 
@@ -466,9 +370,15 @@ class StandardScaler(nn.Module):
         self.mean = nn.Buffer(torch.zeros(dim))
         self.std = nn.Buffer(torch.ones(dim))
 
-    def fit(self, x: Tensor) -> None:
-        self.mean.copy_(x.mean(0))
-        self.std.copy_(x.std(0, correction=0))
+    def fit(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `gain` and `shift`: the old output is gain * new output + shift, unless its scale was far off."""
+        std, mean = torch.std_mean(x, 0, correction=0)
+        gain = std / self.std
+        shift = (mean - self.mean) / self.std
+        was_fitted = (self.std != 1) & (gain.log().abs() < 2)
+        self.mean.copy_(mean)
+        self.std.copy_(std)
+        return gain.where(was_fitted, 1), shift.where(was_fitted, 0)
 
     def forward(self, x: Tensor) -> Tensor:
         std = torch.where(self.std > 1e-12 + 1e-6 * self.mean.abs(), self.std, 1)
@@ -478,32 +388,12 @@ class StandardScaler(nn.Module):
         return self.mean + self.std * x
 
 
-def sample_noise(like: Tensor) -> Tensor:
-    """Sample N(0, 1) for [rows, dim], or for [rows, copies, dim] with one sample shared by the copies of a row."""
-    return torch.randn(len(like), *[1] * (like.ndim - 2), like.shape[-1], device=like.device)
-
-
-# --- SAC ---
-
-
-class Actor(EnsembleMLP):
-    def get_action(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor]:
-        """Return a tanh-squashed Gaussian action and its log-probability."""
-        mean, log_std = self(obs.flatten(0, -2)).view(*obs.shape[:-1], -1).chunk(2, -1)
-        log_std = log_std.clamp(-20, 2)
-        noise = torch.zeros_like(mean) if deterministic else sample_noise(mean)
-        pre_tanh = mean + log_std.exp() * noise
-        log_jacobian = 2 * (math.log(2) - pre_tanh - F.softplus(-2 * pre_tanh))  # log(1 - tanh^2), numerically stable
-        log_prob = -0.5 * (noise**2 + math.log(2 * math.pi)) - log_std - log_jacobian
-        return pre_tanh.tanh(), log_prob.sum(-1)
-
-
 class SoftQNetworks(nn.Module):
     """Twin critics and their target networks."""
 
     def __init__(self, input_dim: int, lr: float, args: Args) -> None:
         super().__init__()
-        self.tau = args.tau
+        self.args = args
         activation = (lambda x: F.relu(F.layer_norm(x, x.shape[-1:]))) if args.critic_layer_norm else F.relu
         self.net = EnsembleMLP(2, [input_dim, args.hidden_size, args.hidden_size, 1], activation, args)
         self.target_net = deepcopy(self.net).requires_grad_(False)
@@ -511,16 +401,13 @@ class SoftQNetworks(nn.Module):
 
     def forward(self, obs: Tensor, action: Tensor, use_target: bool = False) -> Tensor:
         net = self.target_net if use_target else self.net
-        q1, q2 = net(torch.cat([obs, action], -1))[..., 0]
-        return torch.minimum(q1, q2)
+        return self.args.q_scale * torch.minimum(*net(torch.cat([obs, action], -1))[..., 0])
 
     def update(self, obs: Tensor, action: Tensor, td_target: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the loss and the mean Q-value."""
-        q_values = self.net(torch.cat([obs, action], -1))[..., 0]  # [2, rows]
+        q_values = self.args.q_scale * self.net(torch.cat([obs, action], -1))[..., 0]  # [2, rows]
         loss = self.optimizer.minimize(((q_values - td_target) ** 2).mean(1).sum())
-        with torch.no_grad():
-            for target_param, param in zip(self.target_net.parameters(), self.net.parameters(), strict=True):
-                target_param.lerp_(param, self.tau)
+        for target_param, param in zip(self.target_net.parameters(), self.net.parameters(), strict=True):
+            target_param.lerp_(param.detach(), self.args.tau)
         return loss, q_values.detach().mean()
 
 
@@ -528,70 +415,77 @@ class Temperature(nn.Module):
     def __init__(self, initial_alpha: float, target_entropy: float, args: Args) -> None:
         super().__init__()
         self.target_entropy = target_entropy
-        self.autotune = args.autotune
         self.log_alpha = nn.Parameter(torch.tensor(math.log(initial_alpha)))
-        self.optimizer = Adam([self.log_alpha], args.policy_lr)
+        self.optimizer = Adam([self.log_alpha], args.policy_lr if args.autotune else 0.0)
 
     def forward(self) -> Tensor:
         return self.log_alpha.detach().exp()
 
     def update(self, entropy: Tensor) -> None:
-        if self.autotune:
-            self.optimizer.minimize(self.log_alpha * (entropy - self.target_entropy))
+        self.optimizer.minimize(self.log_alpha * (entropy - self.target_entropy))
 
 
 class SAC(nn.Module):
     def __init__(self, obs_dim: int, action_dim: int, args: Args) -> None:
         super().__init__()
         self.args = args
-        self.scaler = StandardScaler(obs_dim) if args.scale_observations else StandardScaler(obs_dim, math.inf)
+        self.scaler = StandardScaler(obs_dim, 10 if args.scale_observations else math.inf)
         self.reward_scale = nn.Buffer(torch.tensor(1.0))
-        self.actor = Actor(1, [obs_dim, args.hidden_size, args.hidden_size, 2 * action_dim], F.relu, args)
+        self.actor = EnsembleMLP(1, [obs_dim, args.hidden_size, args.hidden_size, 2 * action_dim], F.relu, args)
         self.actor_optimizer = Adam(self.actor.parameters(), args.policy_lr)
         self.critics = SoftQNetworks(obs_dim + action_dim, args.q_lr, args)
         target_entropy = -action_dim / 2 if args.target_entropy is None else args.target_entropy
         self.temperature = Temperature(args.alpha, target_entropy, args)
-        self.compiled_update = compile_function(self.update, args)
-        self.policies = [capture_cuda_graph(partial(self.get_action, deterministic=x), args) for x in (False, True)]
+        self.compiled_update_critics = compile_function(self.update_critics, args)
+        self.compiled_update_actor = compile_function(self.update_actor, args)
 
     def fit_scalers(self, data: Transitions) -> None:
         if self.args.scale_observations:
             self.scaler.fit(data.obs)
-        if self.args.scale_rewards and data.reward.any():
-            self.reward_scale.copy_(data.reward.square().mean().sqrt())
+        reward_scale = data.reward.square().mean().sqrt()
+        if self.args.scale_rewards and reward_scale > 1e-8:  # smaller rewards count as 0
+            self.reward_scale.copy_(reward_scale)
 
     def get_action(self, obs: Tensor, deterministic: bool = False) -> tuple[Tensor, Tensor]:
-        return self.actor.get_action(self.scaler(obs), deterministic)
+        """Return a tanh-squashed Gaussian action and its log-probability."""
+        mean, log_std = self.actor(self.scaler(obs))[0].chunk(2, -1)  # each [rows, action_dim]
+        log_std = log_std.clamp(-20, 2)
+        noise = torch.zeros_like(mean) if deterministic else torch.randn_like(mean)
+        pre_tanh = mean + log_std.exp() * noise
+        log_jacobian = 2 * (math.log(2) - pre_tanh - F.softplus(-2 * pre_tanh))  # log(1 - tanh^2), numerically stable
+        log_prob = -0.5 * (noise**2 + math.log(2 * math.pi)) - log_std - log_jacobian
+        return pre_tanh.tanh(), log_prob.sum(-1)
 
-    @torch.no_grad()
-    def act(self, obs: np.ndarray, deterministic: bool = False) -> np.ndarray:
-        policy = self.policies[deterministic] if obs.ndim == 1 else lambda rows: self.get_action(rows, deterministic)
-        action, _ = policy(torch.as_tensor(np.atleast_2d(obs)).to(self.reward_scale))
-        return action.cpu().numpy().reshape(*obs.shape[:-1], -1)
-
-    def make_eval_policy(self) -> Callable[[np.ndarray], np.ndarray]:
-        return partial(self.act, deterministic=True)
-
-    def update(self, *batch: Tensor) -> dict[str, Tensor]:
-        """Update the critics, the actor and the temperature. Compiled: see the rules under "Networks"."""
+    def update_critics(self, *batch: Tensor) -> dict[str, Tensor]:
         obs, action, reward, next_obs, terminated = batch
-        obs = self.scaler(obs)
-        next_obs = self.scaler(next_obs)
-        alpha = self.temperature()
-
+        reward_limit = 1000 if self.args.scale_rewards else math.inf  # a new reward can far exceed the fitted scale
+        reward = (reward / self.reward_scale).clamp(-reward_limit, reward_limit)
         with torch.no_grad():
-            next_action, next_log_prob = self.actor.get_action(next_obs)
-            next_value = self.critics(next_obs, next_action, use_target=True) - alpha * next_log_prob
-            td_target = reward / self.reward_scale + self.args.gamma * ~terminated * next_value
-        qf_loss, qf_values = self.critics.update(obs, action, td_target)
+            next_action, next_log_prob = self.get_action(next_obs)
+            next_q = self.critics(self.scaler(next_obs), next_action, use_target=True)
+            td_target = reward + self.args.gamma * ~terminated * (next_q - self.temperature() * next_log_prob)
+        qf_loss, qf_values = self.critics.update(self.scaler(obs), action, td_target)
+        return {"losses/qf_loss": qf_loss, "losses/qf_values": qf_values}
 
-        action, log_prob = self.actor.get_action(obs)
-        actor_loss = self.actor_optimizer.minimize((alpha * log_prob - self.critics(obs, action)).mean())
-
+    def update_actor(self, obs: Tensor) -> dict[str, Tensor]:
+        alpha = self.temperature()
+        action, log_prob = self.get_action(obs)
+        actor_loss = self.actor_optimizer.minimize((alpha * log_prob - self.critics(self.scaler(obs), action)).mean())
         entropy = -log_prob.detach().mean()
         self.temperature.update(entropy)
-        metrics = dict(qf_loss=qf_loss, qf_values=qf_values, actor_loss=actor_loss, alpha=alpha, entropy=entropy)
-        return {f"losses/{name}": value for name, value in metrics.items()}
+        return {"losses/actor_loss": actor_loss, "losses/alpha": alpha, "losses/entropy": entropy}
+
+    def update(self, real_buffer: ReplayBuffer, model_buffer: ReplayBuffer, real_ratio: float) -> dict[str, Tensor]:
+        """Make the updates of one environment step. On a GPU, they and their sampling are one CUDA graph."""
+        real_count = round(real_ratio * self.args.batch_size)
+        real_data = real_buffer.sample(self.args.updates_per_step, real_count)
+        model_data = model_buffer.sample(self.args.updates_per_step, self.args.batch_size - real_count)
+        batches = [torch.cat(pair, 1) for pair in zip(real_data, model_data, strict=True)]  # each [updates, rows, ...]
+        for index, batch in enumerate(zip(*batches, strict=True)):
+            critic_metrics = self.compiled_update_critics(*batch)
+            if index % self.args.policy_frequency == 0:
+                actor_metrics = self.compiled_update_actor(batch[0])
+        return critic_metrics | actor_metrics
 
 
 # --- Dynamics model ---
@@ -600,13 +494,14 @@ class SAC(nn.Module):
 def split_holdout(buffer: ReplayBuffer, args: Args, block_size: int = 1) -> tuple[Transitions, Transitions]:
     """Return the training and holdout sets. A stable holdout has only recent rows, which then move to training."""
     indices = torch.arange(buffer.size, device=buffer.device)
-    ranks = (indices // block_size).double() * (1 + 5**0.5) / 2 % 1  # golden-ratio sequence, uniform on [0, 1)
     if args.stable_holdout:
+        # Multiples of an irrational number, modulo 1, give each block a fixed rank. They cover [0, 1) evenly.
+        ranks = (indices // block_size).double() * (1 + 5**0.5) / 2 % 1
         # A row's age grows faster than max_age, so a training row never returns to the holdout.
         max_age = max(min(buffer.size / 2, args.max_holdout / args.holdout_ratio), 2 * block_size / args.holdout_ratio)
         is_holdout = (ranks < args.holdout_ratio) & ((buffer.added_count - 1 - indices) % buffer.capacity < max_age)
     else:
-        ranks = torch.rand_like(ranks)[indices // block_size]
+        ranks = torch.rand(buffer.size, dtype=torch.double, device=buffer.device)[indices // block_size]
         is_holdout = ranks <= ranks.kthvalue(min(math.ceil(args.holdout_ratio * buffer.size), args.max_holdout)).values
     return buffer.storage.select(indices[~is_holdout]), buffer.storage.select(indices[is_holdout])
 
@@ -647,18 +542,22 @@ class EnsembleDynamics(nn.Module):
         return nll + weight_penalty + 0.01 * (self.max_log_var - self.min_log_var).relu().mean(0).sum()
 
     def update(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        mean, log_var = self(inputs)
-        return self.optimizer.minimize(self.compute_loss(mean, log_var, targets))
+        return self.optimizer.minimize(self.compute_loss(*self(inputs), targets))
 
     @torch.no_grad()
     def compute_member_errors(self, data: Transitions) -> Tensor:
         mean, _ = self(self.make_inputs(data.obs, data.action))
         return ((mean - self.outcome_scaler(data.outcome)) ** 2).mean((1, 2))
 
+    @torch.no_grad()
     def fit_scalers(self, data: Transitions) -> None:
-        self.input_scaler.fit(torch.cat([data.obs, data.action], -1))
-        if self.args.scale_targets:
-            self.outcome_scaler.fit(data.outcome)
+        gain, shift = self.input_scaler.fit(torch.cat([data.obs, data.action], -1))
+        if self.args.scale_targets:  # the outer layers absorb the scalers' changes, so the predicted mean is preserved
+            self.net.biases[0].add_(shift[None] @ self.net.weights[0][:, : len(gain)])
+            self.net.weights[0][:, : len(gain)].mul_(gain[:, None])
+            gain, shift = self.outcome_scaler.fit(data.outcome)
+            self.net.biases[-1][..., : len(gain)].sub_(shift).div_(gain)
+            self.net.weights[-1][..., : len(gain)].div_(gain)
 
     def select_elites(self, holdout: Transitions) -> dict[str, Tensor]:
         errors, indices = self.compute_member_errors(holdout).topk(self.args.num_elites, largest=False)
@@ -672,128 +571,36 @@ class EnsembleDynamics(nn.Module):
         self.fit_scalers(data)
         inputs = self.make_inputs(data.obs, data.action)
         targets = self.outcome_scaler(data.outcome)
+        all_rows = torch.arange(len(inputs), device=inputs.device).expand(args.ensemble_size, -1)
+        member_rows = torch.randint_like(all_rows, len(inputs)) if args.bootstrap else all_rows
         epoch_size = math.ceil(len(inputs) / args.model_batch_size)  # in updates
         max_updates = min(args.model_max_updates or math.inf, (args.model_max_epochs or math.inf) * epoch_size)
         validation_interval = 50 if args.model_max_updates else epoch_size
+        # Large steps would erase what an accurate model has learned, so the rate follows the remaining error.
+        base_lr = args.model_lr * min(10 * self.compute_member_errors(holdout).mean().sqrt().item(), 1)
         params = [param.detach() for param in self.optimizer.params]  # each [members, ...]
-        best_params = [param.clone() for param in params]
+        best_params = deepcopy(params)
         best_errors = torch.full((args.ensemble_size,), math.inf, device=inputs.device)
-        update_count = 0
-        stale_count = 0  # validations since any member improved
-        while stale_count <= args.model_patience and update_count < max_updates:
-            if args.model_max_updates and args.model_peak_lr_ratio:
-                self.optimizer.lr.fill_(args.model_lr * args.model_peak_lr_ratio * (1 - update_count / max_updates))
-            shape = int(min(validation_interval, max_updates - update_count)), args.ensemble_size, args.model_batch_size
-            for indices in torch.randint(len(inputs), shape, device=inputs.device):
-                loss = self.compiled_update(inputs[indices], targets[indices])
-                update_count += 1
-            errors = self.compute_member_errors(holdout)
-            improved = errors < best_errors * (1 - args.model_min_improvement)
-            best_errors = errors.where(improved, best_errors)
-            for best_param, param in zip(best_params, params, strict=True):
-                best_param.copy_(param.where(improved[:, None, None], best_param))
-            stale_count = 0 if improved.any() else stale_count + 1
+        best_update = 0  # the last at which any member improved
+        for update in (progress := show_progress(count(1), "fitting the model")):
+            if args.model_max_updates and args.model_peak_lr_ratio:  # a linear warm-up, and a linear decay
+                fraction = (update - 0.5) / max_updates
+                self.optimizer.lr.fill_(base_lr * args.model_peak_lr_ratio * min(fraction / 0.15, 1) * (1 - fraction))
+            indices = torch.randint(len(inputs), (args.ensemble_size, args.model_batch_size), device=inputs.device)
+            rows = member_rows.gather(1, indices)
+            loss = self.compiled_update(inputs[rows], targets[rows])
+            if update % validation_interval == 0 or update == max_updates:
+                errors = self.compute_member_errors(holdout)
+                improved = errors < best_errors * (1 - args.model_min_improvement)
+                best_errors = errors.where(improved, best_errors)
+                for best_param, param in zip(best_params, params, strict=True):
+                    best_param[improved] = param[improved]
+                best_update = update if improved.any() else best_update
+            progress.total = min(best_update + (args.model_patience + 1) * validation_interval, max_updates)
+            if update >= progress.total:
+                break
         torch._foreach_copy_(params, best_params)
-        return {"model/loss": loss, "model/epochs": update_count / epoch_size} | self.select_elites(holdout)
-
-    def forward_random_elite(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Evaluate each row with one random elite: shuffle, split into equal groups, evaluate, unshuffle."""
-        row_count = len(inputs)
-        padded_count = math.ceil(row_count / self.args.num_elites) * self.args.num_elites
-        permutation = torch.rand(padded_count, device=inputs.device).argsort()
-        groups = inputs[permutation % row_count].view(self.args.num_elites, -1, inputs.shape[-1])
-        mean, log_var = self(groups, self.elite_indices)
-        shape = padded_count, *inputs.shape[1:-1], -1
-        inverse = permutation.scatter(0, permutation, torch.arange(padded_count, device=inputs.device))[:row_count]
-        return mean.reshape(shape)[inverse], log_var.reshape(shape)[inverse]
-
-    def predict_outcome(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and the standard deviation of each row's outcome, unscaled."""
-        mean, log_var = self.forward_random_elite(self.make_inputs(obs, action))
-        return self.outcome_scaler.inverse_transform(mean), self.outcome_scaler.std * (log_var / 2).exp()
-
-    def sample_outcome(self, obs: Tensor, action: Tensor) -> Tensor:
-        mean, std = self.predict_outcome(obs, action)
-        return mean + std * sample_noise(mean)
-
-
-# Map next observations [rows, obs_dim] to `terminated` [rows]. Any other task uses a classifier.
-TERMINATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "InvertedPendulum": lambda obs: obs[:, 1].abs() > 0.2,
-    "InvertedDoublePendulum": lambda obs: 0.6 * (obs[:, 3] + obs[:, 3] * obs[:, 4] - obs[:, 1] * obs[:, 2]) <= 1,
-    "Hopper": lambda obs: (obs[:, 0] <= 0.7) | (obs[:, 1].abs() >= 0.2) | (obs[:, 1:].abs() >= 100).any(1),
-    "Walker2d": lambda obs: (obs[:, 0] <= 0.8) | (obs[:, 0] >= 2) | (obs[:, 1].abs() >= 1),
-    "Ant": lambda obs: (obs[:, 0] < 0.2) | (obs[:, 0] > 1),
-    "Humanoid": lambda obs: (obs[:, 0] <= 1) | (obs[:, 0] >= 2),
-    "MountainCarContinuous": lambda obs: (obs[:, 0] >= 0.45) & (obs[:, 1] >= 0),
-    **dict.fromkeys(("HalfCheetah", "Swimmer", "Reacher", "Pusher", "Pendulum"), lambda obs: obs[:, 0].isnan()),
-}
-
-
-class TerminationModel(nn.Module):
-    """Predicts `terminated`: by the task's function of the next observation, or by a classifier of the transition."""
-
-    def __init__(self, obs_dim: int, action_dim: int, args: Args) -> None:
-        super().__init__()
-        has_state = not args.obs_noise_std and (args.obs_dims or math.inf) >= 5  # the functions read up to obs[:, 4]
-        function = TERMINATION_FUNCTIONS.get(get_task_name(args.preset or args.env_id))
-        self.function = function if has_state and not args.learn_termination else None
-        self.net = EnsembleMLP(1, [2 * obs_dim + action_dim + 1, 64, 64, 1], F.silu, args)
-        self.scaler = StandardScaler(2 * obs_dim + action_dim + 1)
-        self.bounds = nn.Buffer(torch.tensor([[-math.inf], [math.inf]]).repeat(1, len(self.scaler.mean)))
-        self.is_fitted = nn.Buffer(torch.tensor(False))
-        self.optimizer = Adam(self.net.parameters(), 1e-2)
-        self.compiled_update = compile_function(self.update, args)
-
-    def compute_logits(self, inputs: Tensor) -> Tensor:
-        """Most rules are thresholds. A large offset on each input outside `bounds` separates them by a wide margin."""
-        offsets = 20 * (inputs - inputs.clamp(*self.bounds)).sign()
-        return self.net(self.scaler(inputs) + offsets)[0, :, 0]
-
-    def compute_probability(self, obs: Tensor, action: Tensor, outcome: Tensor) -> Tensor:
-        next_obs = (obs + outcome[..., 1:]).flatten(0, -2)
-        if self.function:
-            return (self.function(next_obs) | ~next_obs.isfinite().all(1)).float().view(outcome.shape[:-1])
-        logits = self.compute_logits(torch.cat([next_obs, action.flatten(0, -2), outcome.flatten(0, -2)], -1))
-        return (self.is_fitted * logits.sigmoid()).nan_to_num(1).view(outcome.shape[:-1])
-
-    def forward(self, obs: Tensor, action: Tensor, outcome: Tensor) -> Tensor:
-        """Sample `terminated`, so that stochastic terminations occur at their true rate."""
-        probability = self.compute_probability(obs, action, outcome)
-        return probability > (0.5 if self.function else torch.rand(probability.shape, device=obs.device))
-
-    def update(self, positives: Tensor, negatives: Tensor, positive_rate: Tensor) -> Tensor:
-        """Minimise the cross-entropy. The classes are sampled separately, and reweighted by `positive_rate`."""
-        logits = self.compute_logits(torch.cat([positives, negatives]))
-        positive_loss = F.softplus(-logits[: len(positives)]).mean()
-        negative_loss = (1 - positive_rate) / positive_rate * F.softplus(logits[len(positives) :]).mean()
-        # Termination depends on few dimensions. A group lasso on the input layer selects them and limits overfitting.
-        input_weight, *other_weights = self.net.weights
-        penalty = input_weight.norm(dim=-1).sum() + 5e-4 * sum((weight**2).sum() for weight in other_weights)
-        return self.optimizer.minimize(positive_loss + negative_loss + 0.05 * penalty)
-
-    def fit(self, data: Transitions, holdout: Transitions) -> dict[str, Tensor]:
-        """Train the classifier, or validate the task's function."""
-        if not self.function and data.terminated.any():
-            inputs = torch.cat([data.next_obs, data.action, data.outcome], -1)
-            self.scaler.fit(inputs)
-            positive_rate = data.terminated.float().mean()
-            positives = inputs[data.terminated]
-            negatives = positives if positive_rate == 1 else inputs[~data.terminated]
-            low, high = negatives.aminmax(dim=0)  # each bound is halfway to the nearest terminal row beyond these
-            self.bounds[0] = (low + positives.where(positives < low, -math.inf).amax(0)) / 2
-            self.bounds[1] = (high + positives.where(positives > high, math.inf).amin(0)) / 2
-            for _ in range(500 if self.is_fitted else 3000):  # each batch has 128 terminal rows and 512 others
-                indices = torch.randint(2**62, (640,), device=inputs.device)
-                batches = positives[indices[:128] % len(positives)], negatives[indices[128:] % len(negatives)]
-                self.compiled_update(*batches, positive_rate)
-            self.is_fitted.fill_(True)
-        test_data = data if self.function else holdout
-        probability = self.compute_probability(test_data.obs, test_data.action, test_data.outcome).detach()
-        error_count = (probability - test_data.terminated.float()).abs().sum()
-        is_consistent = not self.function or error_count <= 1 + 0.05 * data.terminated.sum()
-        require(is_consistent, f"TERMINATION_FUNCTIONS is wrong on {error_count:.0f} rows: add --learn-termination")
-        return {"model/mistakes_per_termination": error_count / test_data.terminated.sum().clamp(min=1)}
+        return {"model/loss": loss, "model/epochs": update / epoch_size} | self.select_elites(holdout)
 
 
 # --- Search. It needs only torch, and a function from sequences [N, H, action_dim] to scores [N] ---
@@ -862,7 +669,7 @@ def get_continuation_mask(data: Transitions) -> Tensor:
 
 
 @torch.no_grad()
-def compute_open_loop_errors(sample_outcome: Callable[..., Tensor], data: Transitions, args: Args) -> list[float]:
+def compute_open_loop_errors(dynamics: Callable[..., Tensor], data: Transitions, args: Args) -> list[float]:
     """For H = 1, 2, ..., return the error after H real actions over the true state delta, both standardised."""
     scaler = StandardScaler(data.obs.shape[1], math.inf).to(data.obs.device)
     scaler.fit(data.next_obs)
@@ -872,8 +679,7 @@ def compute_open_loop_errors(sample_outcome: Callable[..., Tensor], data: Transi
     obs = data.obs[indices].expand(args.num_particles, -1, -1)  # [particles, rows, obs_dim]
     errors: list[float] = []
     while len(indices) and len(errors) < args.max_horizon:
-        outcome = sample_outcome(obs.flatten(0, 1), data.action[indices].repeat(len(obs), 1))
-        obs = obs + outcome[:, 1:].view_as(obs)
+        obs = obs + dynamics(obs, data.action[indices].expand(len(obs), -1, -1))[..., 1:]
         true_obs = scaler(data.next_obs[indices])
         true_delta = (true_obs - start_obs).norm(dim=1).mean()
         error = (scaler(obs.mean(0)) - true_obs).norm(dim=1).mean() / (true_delta + 1e-8)
@@ -923,7 +729,7 @@ class TrajectoryScorer(nn.Module):
     """Computes the mean over particles of sum gamma^t r_t + gamma^H V(s_H), with no reward after termination."""
 
     def __init__(
-        self, dynamics: ParticleDynamics, termination: TerminationModel, value: StateValue, args: Args
+        self, dynamics: ParticleDynamics, termination: "TerminationModel", value: StateValue, args: Args
     ) -> None:
         super().__init__()
         self.dynamics = dynamics
@@ -1031,19 +837,20 @@ def train(args: Args) -> Controller:
     networks = build_networks(*dims, args)
     agent, model, termination = networks.values()
     value = agent.scorer.value
+    run_value_updates = capture_cuda_graph(partial(value.update, real_buffer, real_buffer, 1.0), args)
     components = dict(networks, collector=collector, real_buffer=real_buffer)
 
     with collector.env, Run(args, components).open() as run:
         for global_step in run.iterate_steps():
             # Plan, and collect one real transition.
+            if not collector.episode_actions:  # a new episode has started
+                agent.reset()
             with run.time_phase("rollout"):
                 is_warmup = global_step <= args.learning_starts
                 action = collector.env.action_space.sample() if is_warmup else agent.act(collector.obs)
             transition, episode_metrics = collector.step(action)
             real_buffer.add(transition)
             run.log_metrics(episode_metrics)
-            if not collector.episode_actions:  # a new episode has started
-                agent.reset()
 
             # Fit the model to the real transitions, and choose the horizon from its error on holdout trajectories.
             learning_step = global_step - args.learning_starts
@@ -1054,7 +861,7 @@ def train(args: Args) -> Controller:
                     run.log_metrics(termination.fit(data, holdout))
                     run.log_metrics(model.fit(data, holdout))
                     agent.scorer.dynamics.load_elites(model)
-                    errors = dict(enumerate(compute_open_loop_errors(model.sample_outcome, holdout, args), start=1))
+                    errors = dict(enumerate(compute_open_loop_errors(agent.scorer.dynamics, holdout, args), start=1))
                     agent.horizon = args.plan_horizon or choose_horizon(errors, args.max_relative_error)
                     run.log_metrics({f"open_loop_error/{horizon:02}": error for horizon, error in errors.items()})
                     run.log_metrics({"model/plan_horizon": agent.horizon})
@@ -1062,16 +869,268 @@ def train(args: Args) -> Controller:
             # Update the terminal value on batches of real transitions.
             if learning_step >= 0 and args.terminal_value:
                 with run.time_phase("policy"):
-                    for batch in zip(*real_buffer.sample(args.updates_per_step, args.batch_size), strict=True):
-                        losses = value.compiled_update(*batch)
-                    run.log_metrics(losses, interval=50)
+                    run.log_metrics(run_value_updates(), interval=50)
 
             if global_step % args.eval_frequency == 0 or global_step == args.total_timesteps:
                 run.log_evaluation(agent.make_eval_policy)
     return agent
 
 
-# --- Compilation, seeding, validation and evaluation. The algorithm ends above; the rest is in every script ---
+# --- Termination, the environment and compilation. The algorithm ends above; the rest is in every script ---
+
+# Map next observations [rows, obs_dim] to `terminated` [rows]. Any other task uses a classifier.
+TERMINATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "InvertedPendulum": lambda obs: obs[:, 1].abs() > 0.2,
+    "InvertedDoublePendulum": lambda obs: 0.6 * (obs[:, 3] + obs[:, 3] * obs[:, 4] - obs[:, 1] * obs[:, 2]) <= 1,
+    "Hopper": lambda obs: (obs[:, 0] <= 0.7) | (obs[:, 1].abs() >= 0.2) | (obs[:, 1:].abs() >= 100).any(1),
+    "Walker2d": lambda obs: (obs[:, 0] <= 0.8) | (obs[:, 0] >= 2) | (obs[:, 1].abs() >= 1),
+    "Ant": lambda obs: (obs[:, 0] < 0.2) | (obs[:, 0] > 1),
+    "Humanoid": lambda obs: (obs[:, 0] <= 1) | (obs[:, 0] >= 2),
+    "MountainCarContinuous": lambda obs: (obs[:, 0] >= 0.45) & (obs[:, 1] >= 0),
+    **dict.fromkeys(("HalfCheetah", "Swimmer", "Reacher", "Pusher", "Pendulum"), lambda obs: obs[:, 0].isnan()),
+}
+
+
+class TerminationModel(nn.Module):
+    """Predicts `terminated`: by the task's function of the next observation, or by a classifier of the transition."""
+
+    def __init__(self, obs_dim: int, action_dim: int, args: Args) -> None:
+        super().__init__()
+        has_state = not args.obs_noise_std and args.obs_dims not in range(5)  # the functions read up to obs[:, 4]
+        function = TERMINATION_FUNCTIONS.get(get_task_name(args.preset or args.env_id))
+        self.function = function if has_state and not args.learn_termination else None
+        self.net = EnsembleMLP(1, [2 * obs_dim + action_dim + 1, 64, 64, 1], F.silu, args)
+        self.scaler = StandardScaler(2 * obs_dim + action_dim + 1)
+        self.bounds = nn.Buffer(torch.tensor([[-math.inf], [math.inf]]).repeat(1, len(self.scaler.mean)))
+        self.is_fitted = nn.Buffer(torch.tensor(False))
+        self.optimizer = Adam(self.net.parameters(), 1e-2)
+        self.compiled_update = compile_function(self.update, args)
+
+    def compute_logits(self, inputs: Tensor) -> Tensor:
+        """Most rules are thresholds. A large offset on each input outside `bounds` separates them by a wide margin."""
+        offsets = 20 * (inputs - inputs.clamp(*self.bounds)).sign()
+        return self.net(self.scaler(inputs) + offsets)[0, :, 0]
+
+    def compute_probability(self, obs: Tensor, action: Tensor, outcome: Tensor) -> Tensor:
+        next_obs = (obs + outcome[..., 1:]).flatten(0, -2)
+        if self.function:
+            return (self.function(next_obs) | ~next_obs.isfinite().all(1)).float().view(outcome.shape[:-1])
+        logits = self.compute_logits(torch.cat([next_obs, action.flatten(0, -2), outcome.flatten(0, -2)], -1))
+        return (self.is_fitted * logits.sigmoid()).nan_to_num(1).view(outcome.shape[:-1])
+
+    def forward(self, obs: Tensor, action: Tensor, outcome: Tensor) -> Tensor:
+        """Sample `terminated`, so that stochastic terminations occur at their true rate."""
+        probability = self.compute_probability(obs, action, outcome)
+        return probability > (0.5 if self.function else torch.rand(probability.shape, device=obs.device))
+
+    def update(self, positives: Tensor, negatives: Tensor, positive_rate: Tensor) -> Tensor:
+        """Minimise the cross-entropy. The classes are sampled separately, and reweighted by `positive_rate`."""
+        logits = self.compute_logits(torch.cat([positives, negatives]))
+        positive_loss = F.softplus(-logits[: len(positives)]).mean()
+        negative_loss = (1 - positive_rate) / positive_rate * F.softplus(logits[len(positives) :]).mean()
+        # Termination depends on few dimensions. A group lasso on the input layer selects them and limits overfitting.
+        input_weight, *other_weights = self.net.weights
+        penalty = input_weight.norm(dim=-1).sum() + 5e-4 * sum((weight**2).sum() for weight in other_weights)
+        return self.optimizer.minimize(positive_loss + negative_loss + 0.05 * penalty)
+
+    def fit(self, data: Transitions, holdout: Transitions) -> dict[str, Tensor]:
+        """Train the classifier, or validate the task's function."""
+        if not self.function and data.terminated.any():
+            inputs = torch.cat([data.next_obs, data.action, data.outcome], -1)
+            self.scaler.fit(inputs)
+            positive_rate = data.terminated.float().mean()
+            positives = inputs[data.terminated]
+            negatives = positives if positive_rate == 1 else inputs[~data.terminated]
+            low, high = negatives.aminmax(dim=0)  # each bound is halfway to the nearest terminal row beyond these
+            self.bounds[0] = (low + positives.where(positives < low, -math.inf).amax(0)) / 2
+            self.bounds[1] = (high + positives.where(positives > high, math.inf).amin(0)) / 2
+            for lr in show_progress(np.linspace(1e-2, 0, 500 if self.is_fitted else 3000), "fitting the classifier"):
+                self.optimizer.lr.fill_(lr)
+                indices = torch.randint(2**62, (640,), device=inputs.device)  # of 128 terminal rows and 512 others
+                batches = positives[indices[:128] % len(positives)], negatives[indices[128:] % len(negatives)]
+                self.compiled_update(*batches, positive_rate)
+            self.is_fitted.fill_(True)
+        test_data = data if self.function else holdout
+        probability = self.compute_probability(test_data.obs, test_data.action, test_data.outcome).detach()
+        error_count = (probability - test_data.terminated.float()).abs().sum()
+        is_consistent = not self.function or error_count <= 1 + 0.05 * data.terminated.sum()
+        require(is_consistent, f"TERMINATION_FUNCTIONS is wrong on {error_count:.0f} rows: add --learn-termination")
+        return {"model/mistakes_per_termination": error_count / test_data.terminated.sum().clamp(min=1)}
+
+
+class NormalizedEnv(gym.ObservationWrapper):
+    """Exposes flat float32 observations, and flat actions in [-1, 1]."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__(env)
+        self.args = args
+        actions: Any = env.action_space
+        is_continuous = isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"
+        is_bounded = is_continuous and np.abs([actions.low, actions.high]).max() < 1e30  # float32's max means unbounded
+        require(is_bounded, f"{args.env_id} must have bounded continuous actions, but has {actions}")
+        space = env.observation_space
+        is_vector = space.is_np_flattenable and len(space.shape or ()) < 3 and gym.spaces.flatdim(space) < 4096
+        require(is_vector, f"{args.env_id} must have vector observations of under 4,096 values, but has {space}")
+        if args.obs_dims == "auto":  # by the observation's size in Gymnasium's Ant and Humanoid, v4 and v5
+            args.obs_dims = {111: 27, 105: 27, 376: 45, 348: 45}.get(gym.spaces.flatdim(space))
+        self.action_bias = (actions.high + actions.low) / 2
+        self.action_scale = (actions.high - actions.low) / 2
+        self.action_dim = actions.low.size
+        self.obs_dim = args.obs_dims or gym.spaces.flatdim(space)
+        self.action_space = gym.spaces.Box(-1, 1, (self.action_dim,))
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (self.obs_dim,))
+        self.spaces = f"{self.obs_dim} observations and actions from {actions.low.tolist()} to {actions.high.tolist()}"
+        self.first_observations: list[np.ndarray] | None = None  # a list only in the training instance
+
+    def flatten_obs(self, obs: Any) -> np.ndarray:
+        """Return [..., obs_dim] in float64, from an element of the observation space or from flat rows."""
+        space = self.env.observation_space
+        if not isinstance(obs, np.ndarray) or obs.shape == space.shape:
+            obs = np.ravel(obs) if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, obs)
+        obs = np.array(obs, float)[..., : self.args.obs_dims]
+        require(obs.shape[-1] == self.obs_dim, f"the observation has {obs.shape[-1]} values, expected {self.obs_dim}")
+        require(np.isfinite(obs).all(), "the observation has NaN or infinite values")
+        return obs
+
+    def observation(self, obs: Any) -> np.ndarray:
+        obs = self.flatten_obs(obs)
+        if self.first_observations is not None and len(self.first_observations) < 100:
+            self.first_observations.append(obs)
+            ranges = np.ptp(self.first_observations, axis=0)
+            dims = np.flatnonzero((ranges > 1e-5) & (ranges < 1e-6 * abs(obs)) & (len(self.first_observations) == 100))
+            require(not len(dims), f"float32 cannot resolve observation dimensions {dims}: remove their offset")
+        std = self.args.obs_noise_std
+        return (obs + (self.np_random.normal(0, std, self.obs_dim) if std else 0)).astype(np.float32)
+
+    def rescale_action(self, action: np.ndarray) -> np.ndarray:
+        require(np.isfinite(action).all(), "the agent's action is NaN: training has diverged")
+        space: Any = self.env.action_space
+        action = action.reshape(action.shape[:-1] + space.shape)
+        return (self.action_bias + self.action_scale * action).clip(space.low, space.high)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        obs, reward, terminated, truncated, info = super().step(self.rescale_action(action))
+        reward = np.asarray(reward).astype(float)
+        require(reward.size == 1 and np.isfinite(reward), "the reward must be one finite number")
+        success = np.ravel(info.get("is_success", info.get("success")))
+        info = {"success": float(success[0])} if success.tolist() in ([0], [1]) else {}
+        return obs, reward.item(), bool(terminated), bool(truncated), info
+
+
+def make_env(args: Args) -> NormalizedEnv:
+    # MuJoCo's default handler writes a log file to the working directory, and warns about HalfCheetah's XML file.
+    mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print(f"MuJoCo: {text}", file=sys.stderr))
+    warnings.filterwarnings("ignore", ".*is out of date")
+    warnings.filterwarnings("error", ".*(old step API|not a tuple of the form)")
+    with explain_errors("--env-kwargs must be a JSON object", ValueError, TypeError):
+        kwargs: dict[str, Any] = {**json.loads(args.env_kwargs)}
+    if args.capture_video:
+        kwargs["render_mode"] = "rgb_array"
+    context = f"cannot create {args.env_id} (another package's id needs its module, as in MODULE:ID)"
+    error_types = gym.error.Error, ImportError, *([TypeError] if kwargs else [])
+    with explain_errors(context, *error_types), isolate_rng(args, ENV_STREAM):  # a randomised task follows the seed
+        env = gym.make(args.env_id, args.max_episode_steps, **kwargs)
+    wrappers = re.findall("NormalizeObservation|NormalizeReward", str(env))
+    require(not wrappers, f"remove {wrappers}: checkpoints cannot save their statistics, and the agent has its own")
+    if not (env.spec and env.spec.max_episode_steps):
+        print(f"{args.env_id} has no time limit: using --max-episode-steps 1000.", file=sys.stderr)
+        args.max_episode_steps = 1000
+        env = gym.wrappers.TimeLimit(env, args.max_episode_steps)
+    return NormalizedEnv(gym.wrappers.RepeatAction(env, args.action_repeat) if args.action_repeat > 1 else env, args)
+
+
+def are_instances_independent(args: Args) -> bool:
+    """Return whether two instances, used in turn, give equal observations. Those of one simulator or robot do not."""
+    make_second_env = explain_errors("if only one instance can be open, add --single-env", Exception)(make_env)
+    with make_env(args) as first_env, make_second_env(args) as second_env:
+        for env in first_env, second_env:
+            env.reset(seed=seed_global_rngs(args.seed) % 2**31)
+        step = isolate_rng(args, ENV_STREAM)(NormalizedEnv.step)
+        return np.array_equal(*(step(env, np.full(env.action_dim, 0.5))[0] for env in (first_env, second_env)))
+
+
+class Collector:
+    def __init__(self, args: Args) -> None:
+        self.is_isolated = not args.single_env and are_instances_independent(args)  # from evaluation
+        self.env = make_env(args)
+        self.env.first_observations = []
+        self.env.action_space.seed(args.seed)
+        self.start_episode(0)
+
+    def start_episode(self, episode_index: int) -> None:
+        self.episode_index = episode_index
+        self.episode_actions: list[list[float]] = []
+        self.episode_return = 0.0
+        self.obs, _ = self.env.reset(seed=seed_global_rngs(self.env.args.seed, 0, episode_index) % 2**31)
+
+    def step(self, action: np.ndarray) -> tuple[Transitions, dict[str, float]]:
+        next_obs, reward, terminated, truncated, info = self.env.step(action)
+        columns = self.obs, action, reward, next_obs, terminated
+        transition = Transitions(*(torch.tensor(column)[None] for column in columns))
+        self.obs = next_obs
+        self.episode_return += reward
+        self.episode_actions.append(action.tolist())
+        if not (terminated or truncated):
+            return transition, {}
+        metrics = dict(info, episodic_return=self.episode_return, episodic_length=len(self.episode_actions))
+        self.start_episode(self.episode_index + 1)
+        return transition, {f"charts/{name}": value for name, value in metrics.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        rng = self.env.action_space.np_random.bit_generator.state
+        return {"episode": self.episode_index, "actions": self.episode_actions, "obs": self.obs.tolist(), "rng": rng}
+
+    def restore(self, state: dict[str, Any], buffer: ReplayBuffer) -> None:
+        """Replay the current episode or, if that differs, the whole run. An action is sent only to its own state."""
+        self.env.action_space.np_random.bit_generator.state = state["rng"]
+        for episode_index, row_count in (state["episode"], len(state["actions"])), (0, buffer.size):
+            self.env.close()
+            self.env.env = make_env(self.env.args).env
+            self.start_episode(episode_index)
+            for index in show_progress(range(buffer.added_count - row_count, buffer.added_count), "replaying"):
+                if self.obs.tolist() != buffer.storage.obs[index % buffer.capacity].tolist():
+                    break
+                self.step(buffer.storage.action[index % buffer.capacity].cpu().numpy())
+            else:
+                if self.obs.tolist() == state["obs"]:
+                    return
+        warnings.warn("the environment did not repeat its episode, so a new one starts", stacklevel=1)
+        self.start_episode(state["episode"] + 1)
+
+
+def evaluate_policy(make_policy: Callable, env: NormalizedEnv, run_dir: Path, global_step: int) -> dict[str, float]:
+    """Return the mean return, and the success rate if the task reports it, with the same seeds at every call."""
+    args = env.args
+    totals: Any = Counter()
+    with isolate_rng(args, EVAL_STREAM), ExitStack() as stack:
+        if args.capture_video:
+            path = run_dir.resolve() / "videos" / f"step{global_step}-seed{args.seed}.mp4"
+            path.parent.mkdir(exist_ok=True)
+            fps = env.metadata.get("render_fps", 30) / args.action_repeat
+            video = stack.enter_context(imageio.get_writer(path, fps=fps, macro_block_size=2))
+            tqdm.write(f"Recording {path}")
+        progress = stack.enter_context(show_progress(desc="evaluating", total=args.eval_episodes, miniters=0))
+        for episode in range(args.eval_episodes):
+            policy = make_policy()
+            seed_global_rngs(args.seed, EVAL_STREAM, episode)
+            obs, _ = env.reset(seed=(args.seed + 1_000_000 * (episode + 1)) % 2**31)
+            is_done = False
+            while not is_done:
+                obs, reward, terminated, truncated, info = env.step(policy(obs))
+                totals["return"] += reward
+                is_done = terminated or truncated
+                progress.update(is_done)
+                if args.capture_video and episode == 0:
+                    with explain_errors('--capture-video needs render_mode="rgb_array", and pygame or EGL', Exception):
+                        video.append_data(np.asarray(env.render()))
+            totals.update(info)
+    return {f"eval/{name}": total / args.eval_episodes for name, total in totals.items()}
+
+
+show_progress = partial(tqdm, leave=False, delay=2)  # a second bar, for a phase that lasts over 2 seconds
+# Keys of the random streams that are isolated from training. A variant can use a step number as a key.
+EVAL_STREAM = -1
+ENV_STREAM = -4
 
 
 class RunError(Exception):
@@ -1111,35 +1170,25 @@ def compile_function(function: Callable[..., Any], args: Args) -> Callable[..., 
 
 
 def capture_cuda_graph(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    return CudaGraphFunction(function) if args.compile and get_device(args).type == "cuda" else function
+    """On a GPU, capture the kernels of `function` after three warm-up calls, then replay them."""
+    call_indices = count()
+    static = SimpleNamespace(graph=None)
 
-
-@dataclass
-class CudaGraphFunction:
-    """Captures the kernels of `function` after three warm-up calls, then replays them."""
-
-    function: Callable[..., Any]
-    call_count: int = 0
-
-    def __call__(self, *inputs: Tensor) -> Any:
-        self.call_count += 1
-        if self.call_count <= 3 or torch.cuda.is_current_stream_capturing():  # a graph can contain another function
-            return self.function(*inputs)
-        if self.call_count == 4:
+    def replay_graph(*inputs: Tensor) -> Any:
+        if next(call_indices) < 3 or torch.cuda.is_current_stream_capturing():  # a graph can contain another function
+            return function(*inputs)
+        if static.graph is None:
             gc.collect()  # freeing an earlier graph during capture would invalidate the capture
-            self.graph = torch.cuda.CUDAGraph()
-            self.static_inputs = [tensor.clone() for tensor in inputs]
-            with torch.cuda.graph(self.graph):
-                self.static_outputs = self.function(*self.static_inputs)
-        for static_input, tensor in zip(self.static_inputs, inputs, strict=True):
+            static.graph = torch.cuda.CUDAGraph()
+            static.inputs = [tensor.clone() for tensor in inputs]
+            with torch.cuda.graph(static.graph):
+                static.outputs = function(*static.inputs)
+        for static_input, tensor in zip(static.inputs, inputs, strict=True):
             static_input.copy_(tensor)
-        self.graph.replay()
-        return self.static_outputs
+        static.graph.replay()
+        return static.outputs
 
-
-# Keys of the random streams that are isolated from training. A variant can use a step number as a key.
-EVAL_STREAM = -1
-ENV_STREAM = -4
+    return replay_graph if args.compile and get_device(args).type == "cuda" else function
 
 
 def seed_global_rngs(*keys: int) -> int:
@@ -1162,7 +1211,6 @@ def isolate_rng(args: Args, stream: int) -> Iterator[None]:
 
 
 def validate_args(flags: dict[str, Any]) -> Args:
-    """Convert `flags` to the types of `Args`, and check the bounds in its annotations."""
     try:
         return TypeAdapter(Args).validate_python(flags)
     except ValidationError as error:
@@ -1176,9 +1224,14 @@ def configure_runtime(args: Args) -> Args:
     require(args.num_elites <= args.ensemble_size, "--num-elites must be at most --ensemble-size")
     require(args.run_dir or not args.resume, "--resume requires --run-dir")
     require(not args.track or find_spec("wandb"), "--track requires: pip install wandb")
+    require(not args.capture_video or find_spec("imageio_ffmpeg"), "--capture-video needs pip install imageio-ffmpeg")
     args.cuda = get_device(args).type == "cuda"
-    if args.capture_video:
-        check_video_support(args)
+    if args.capture_video and sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "egl")  # headless rendering
+    # Earlier runs' graphs count towards the recompile limit. This also loads Triton, which segfaults after Mesa.
+    torch.compiler.reset()
+    with explain_errors("torch cannot use this GPU, so add --no-cuda", RuntimeError):
+        torch.ones(1, device=get_device(args)).neg().item()
     if args.precision == "auto":
         has_bfloat16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
         if args.cuda:
@@ -1186,9 +1239,9 @@ def configure_runtime(args: Args) -> Args:
         args.precision = "bfloat16" if has_bfloat16 else "float32"
     if args.compile:
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # warns of missing CUDA on CPU runs
-        torch.compiler.reset()  # graphs of earlier runs in this process count towards the recompile limit
         try:
-            compile_function(lambda x: -x, args)(torch.ones(1, device=get_device(args)))
+            with tqdm(desc="starting the compiler", bar_format="{desc}", leave=False):
+                compile_function(lambda x: -x, args)(torch.ones(1, device=get_device(args)))
         except RuntimeError as error:  # no C++ compiler, Python headers or Triton
             print(f"Running uncompiled, which is slower: {str(error).splitlines()[0]}", file=sys.stderr)
             args.compile = False
@@ -1198,93 +1251,17 @@ def configure_runtime(args: Args) -> Args:
     return args
 
 
-def validate_spaces(env: gym.Env, args: Args) -> None:
-    actions: Any = env.action_space
-    is_continuous = isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"
-    is_bounded = is_continuous and np.abs([actions.low, actions.high]).max() < 1e30  # float32's max means unbounded
-    require(is_bounded, f"{args.env_id} must have bounded continuous actions, but has {actions}")
-    space = env.observation_space
-    is_vector = space.is_np_flattenable and len(space.shape or ()) < 3 and gym.spaces.flatdim(space) < 4096
-    require(is_vector, f"{args.env_id} must have vector observations of under 4,096 values, but has {space}")
+# --- Checkpoints, the run directory and the command line ---
 
-
-def validate_resolution(obs: np.ndarray, first_observations: list[np.ndarray]) -> None:
-    """Collect 100 observations, and check that float32 resolves the changes of each dimension."""
-    if len(first_observations) < 100:
-        first_observations.append(obs)
-        ranges = np.ptp(first_observations, axis=0)
-        dims = np.flatnonzero((ranges > 1e-5) & (ranges < 1e-6 * abs(obs)) & (len(first_observations) == 100))
-        require(not len(dims), f"float32 cannot resolve observation dimensions {dims}: remove their offset")
-
-
-def make_env(args: Args) -> NormalizedEnv:
-    # MuJoCo's default handler writes a log file to the working directory, and warns about HalfCheetah's XML file.
-    mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print(f"MuJoCo: {text}", file=sys.stderr))
-    warnings.filterwarnings("ignore", ".*is out of date")
-    warnings.filterwarnings("error", ".*(old step API|`Env.reset` can be passed a `seed`|not a tuple of the form)")
-    with explain_errors("--env-kwargs must be a JSON object", ValueError, TypeError):
-        kwargs: dict[str, Any] = {**json.loads(args.env_kwargs)}
-    if args.capture_video:
-        kwargs["render_mode"] = "rgb_array"
-    context = f"cannot create {args.env_id} (another package's id needs its module, as in MODULE:ID)"
-    error_types = gym.error.Error, ImportError, *([TypeError] if kwargs else [])
-    with explain_errors(context, *error_types), isolate_rng(args, ENV_STREAM):  # a randomised task follows the seed
-        env = gym.make(args.env_id, args.max_episode_steps, **kwargs)
-    wrappers = re.findall("NormalizeObservation|NormalizeReward", str(env))
-    require(not wrappers, f"remove {wrappers}: checkpoints cannot save their statistics, and the agent has its own")
-    if not (env.spec and env.spec.max_episode_steps):
-        print(f"{args.env_id} has no time limit: using --max-episode-steps 1000.", file=sys.stderr)
-        args.max_episode_steps = 1000
-        env = gym.wrappers.TimeLimit(env, args.max_episode_steps)
-    return NormalizedEnv(gym.wrappers.RepeatAction(env, args.action_repeat) if args.action_repeat > 1 else env, args)
-
-
-def check_video_support(args: Args) -> None:
-    if sys.platform == "linux":
-        os.environ.setdefault("MUJOCO_GL", "egl")  # headless rendering
-        import_module("torch._dynamo")  # it loads Triton, which segfaults if Mesa has already loaded its own LLVM
-    requirements = (
-        '--capture-video needs render_mode="rgb_array", `pip install imageio-ffmpeg pygame-ce`, and EGL for MuJoCo'
-    )
-    with explain_errors(requirements, Exception), make_env(args) as env:
-        require(find_spec("imageio_ffmpeg"), "imageio-ffmpeg is not installed")
-        env.reset()
-        require(env.render() is not None, "render() returned None")
-
-
-def evaluate_policy(make_policy: Callable, env: NormalizedEnv, run_dir: Path, global_step: int) -> dict[str, float]:
-    """Return the mean return, and the success rate if the task reports it, with the same seeds at every call."""
-    args = env.args
-    totals: dict[str, float] = defaultdict(float)
-    with isolate_rng(args, EVAL_STREAM), ExitStack() as stack:
-        if args.capture_video:
-            path = run_dir.resolve() / "videos" / f"step{global_step}-seed{args.seed}.mp4"
-            path.parent.mkdir(exist_ok=True)
-            fps = env.metadata.get("render_fps", 30) / args.action_repeat
-            video = stack.enter_context(imageio.get_writer(path, fps=fps, macro_block_size=2))
-        for episode in range(args.eval_episodes):
-            policy = make_policy()
-            seed_global_rngs(args.seed, EVAL_STREAM, episode)
-            obs, _ = env.reset(seed=args.seed + 1_000_000 * (episode + 1))
-            is_done = False
-            while not is_done:
-                obs, reward, terminated, truncated, info = env.step(policy(obs))
-                totals["return"] += reward
-                is_done = terminated or truncated
-                if args.capture_video and episode == 0:
-                    video.append_data(np.asarray(env.render()))
-            for name, value in info.items():
-                totals[name] += value
-    return {f"eval/{name}": total / args.eval_episodes for name, total in totals.items()}
-
-
-# --- Checkpoints and the run directory ---
-
-# These flags may differ between a checkpoint and the run that resumes it.
+# A resumed run takes these flags from its new command. It keeps the others, of which only MUTABLE_FLAGS may change.
 RUNTIME_FLAGS = {
-    "total_timesteps", "cuda", "compile", "precision", "num_threads", "run_dir", "exp_name", "resume",
-    "checkpoint_seconds", "evaluate", "capture_video", "track", "wandb_project_name", "wandb_entity",
+    "cuda", "compile", "precision", "num_threads", "run_dir", "resume", "checkpoint_seconds", "evaluate",
+    "capture_video", "track", "wandb_project_name", "wandb_entity",
 }  # fmt: skip
+MUTABLE_FLAGS = {"total_timesteps", "exp_name", "eval_episodes", "eval_frequency", "learn_termination", "single_env"}
+# The values that a run had if its checkpoint is older than the flag.
+IMPLICIT_FLAGS: dict[str, Any] = dict(scale_rewards=False, model_nll_beta=0, model_max_updates=None)
+IMPLICIT_FLAGS.update(model_peak_lr_ratio=None, policy_frequency=1, q_scale=1)
 # The names in a checkpoint of format 1, and their current equivalents.
 FORMAT_1_NAMES = dict(
     real="real_buffer", ends="termination", forgotten="evicted_count", parts="segments", warm_up="rng", copy="ensemble",
@@ -1302,22 +1279,6 @@ def migrate_format_1(value: Any, new_input_count: int, path: str = "") -> Any:
     return F.pad(value, (0, 0, 0, new_input_count)[-2 if value.ndim == 1 else 0 :]) if is_input else value
 
 
-def save_checkpoint(run_dir: Path, args: Args, components: dict[str, Any]) -> None:
-    """Replace checkpoint.pt atomically, unless a parameter is not finite."""
-    for name, component in components.items():
-        params = component.parameters() if isinstance(component, nn.Module) else []
-        require(all(param.isfinite().all() for param in params), f"a parameter of `{name}` is NaN or infinite")
-    state = {name: component.state_dict() for name, component in components.items()}
-    checkpoint = dict(format=2, script=Path(__file__).name, args=json.dumps(asdict(args), default=str), state=state)
-    temporary_path = run_dir / "checkpoint.partial"
-    with explain_errors("cannot save; the disk may be full", OSError, RuntimeError), ExitStack() as stack:
-        stack.callback(temporary_path.unlink, missing_ok=True)
-        torch.save(checkpoint, temporary_path)
-        with open(temporary_path, "r+b") as file:
-            os.fsync(file.fileno())
-        temporary_path.replace(run_dir / "checkpoint.pt")
-
-
 def read_checkpoint(run_dir: Path) -> tuple[Args, dict[str, Any]]:
     """Return the run's arguments, with defaults for RUNTIME_FLAGS, and the state of each component."""
     path = Path(run_dir, "checkpoint.pt")
@@ -1325,14 +1286,13 @@ def read_checkpoint(run_dir: Path) -> tuple[Args, dict[str, Any]]:
         require(archive.testzip() is None, "checksum mismatch")  # torch.load does not verify checksums
         checkpoint = torch.load(path, "cpu", weights_only=True, mmap=True)
         require(checkpoint["format"] <= 2, f"format {checkpoint['format']} requires a newer script")
-        flags = PAPER_SETTINGS | json.loads(checkpoint["args"])  # before a flag existed, runs had the paper's behaviour
-        flags = {name: value for name, value in flags.items() if name not in RUNTIME_FLAGS}
+        flags = IMPLICIT_FLAGS | json.loads(checkpoint["args"])
+        omitted_names = RUNTIME_FLAGS - PAPER_SETTINGS.keys() if flags.get("paper") else RUNTIME_FLAGS
+        flags = {name: value for name, value in flags.items() if name not in omitted_names}
         active_flags = {name for name, value in flags.items() if value}  # an unknown flag is harmless if it is off
-        require(active_flags <= asdict(Args()).keys(), f"it was written by {checkpoint['script']}")
+        require(active_flags <= {*asdict(Args()), *IMPLICIT_FLAGS}, f"it was written by {checkpoint['script']}")
         state = checkpoint["state"]
     if checkpoint["format"] == 1:
-        if flags.get("model_target_entropy") == -1:  # that default made a temperature diverge
-            del flags["model_target_entropy"]
         state = migrate_format_1(state, len(state["model"]["input_scaler.mean"]) + 1)
     return validate_args(flags), state
 
@@ -1340,11 +1300,9 @@ def read_checkpoint(run_dir: Path) -> tuple[Args, dict[str, Any]]:
 def load_components(state: dict[str, Any], components: dict[str, Any], env: NormalizedEnv) -> None:
     saved_spaces = state["run"].get("spaces", env.spaces)
     require(saved_spaces == env.spaces, f"the run's spaces had {saved_spaces}, but the environment's have {env.spaces}")
-    for name, component in components.items():
-        with explain_errors(
-            f"the checkpoint's `{name}` does not match the spaces or the script", RuntimeError, KeyError
-        ):
-            component.load_state_dict(component.state_dict() | state[name])  # a new entry keeps its initial value
+    for name in components.keys() - {"collector"}:  # it replays the loaded transitions instead
+        with explain_errors(f"the checkpoint's `{name}` does not match the script", RuntimeError, KeyError):
+            components[name].load_state_dict(components[name].state_dict() | state[name])  # new entries keep defaults
 
 
 class Run:
@@ -1360,7 +1318,7 @@ class Run:
         self.completed_steps = 0
         self.stop_signal = 0
         self.is_in_phase = False
-        self.start_time = time.perf_counter()
+        self.start_time = self.last_save_time = time.perf_counter()
         self.seconds = {"model": 0.0, "rollout": 0.0, "policy": 0.0}
         header = ["step", "eval_return", "wall_seconds", *(f"{phase}_seconds" for phase in self.seconds)]
         self.tables: dict[str, list[list]] = {"progress.csv": [header]}
@@ -1388,20 +1346,18 @@ class Run:
                     self.wandb_run = wandb.init(args.wandb_entity, args.wandb_project_name, self.directory, **settings)
                 stack.callback(self.wandb_run.finish)
                 self.wandb_run.define_metric("*", step_metric="global_step")
-            if not is_resuming:
-                save_checkpoint(self.directory, args, self.components)
             for signal_number in signal.SIGTERM, signal.SIGINT:
                 with suppress(ValueError):  # only the main thread can handle signals
                     stack.callback(signal.signal, signal_number, signal.signal(signal_number, self.request_stop))
-            self.write_tables()  # this and `purge_step` discard what was logged after the checkpoint
-            # On a full disk, TensorBoard's thread would print a traceback. Its next call raises the error here too.
-            stack.callback(setattr, threading, "excepthook", excepthook := threading.excepthook)
-            threading.excepthook = lambda failure: isinstance(failure.exc_value, OSError) or excepthook(failure)
             self.writer = SummaryWriter(self.directory, purge_step=self.completed_steps + 1)
             stack.callback(explain_errors("cannot write the logs; the disk may be full", OSError)(self.writer.close))
+            if not is_resuming:
+                self.save()
+            self.write_tables()  # this and `purge_step` discard what was logged after the checkpoint
             self.write_configuration(is_resuming)
-            self.progress_bar = stack.enter_context(tqdm(total=args.total_timesteps, initial=self.completed_steps))
-            self.last_save_time = time.perf_counter()
+            torch._dynamo.on_compile_start(lambda _: self.progress_bar.display("compiling"))
+            torch._dynamo.on_compile_end(lambda _: self.progress_bar.unpause() or self.progress_bar.refresh())
+            stack.callback(torch._dynamo.callback_handler.clear)
             try:
                 yield self
             except Exception as error:
@@ -1413,22 +1369,26 @@ class Run:
     def restore(self) -> None:
         saved_args, state = read_checkpoint(self.directory)
         require(self.components.keys() <= state.keys(), f"{self.directory} was written by another script")
-        for name in vars(saved_args).keys() - RUNTIME_FLAGS - {"eval_episodes", "eval_frequency", "learn_termination"}:
+        for name in vars(saved_args).keys() - RUNTIME_FLAGS - MUTABLE_FLAGS:
             value = getattr(self.args, name)
             saved_value = getattr(saved_args, name)
             require(value == saved_value, f"--{name.replace('_', '-')} is {value}, but the run has {saved_value}")
         completed_steps = state["run"]["completed_steps"]
         require(completed_steps <= self.args.total_timesteps, f"--total-timesteps must be at least {completed_steps}")
         load_components(state, self.components, self.collector.env)
+        self.collector.restore(state["collector"], self.components["real_buffer"])
         time.sleep(1 - time.time() % 1)  # TensorBoard orders event files by a timestamp in whole seconds
 
     def write_configuration(self, is_resuming: bool) -> None:
         args = self.args
         runtime = dict(device=torch.cuda.get_device_name() if args.cuda else "cpu", precision=args.precision)
         runtime["preset"] = name if (name := get_task_name(args.preset or args.env_id)) in PRESETS else "none"
+        runtime["evaluation"] = "independent" if self.collector.is_isolated else "ends the training episode"
         if termination := self.components.get("termination"):
             runtime["termination"] = "function" if termination.function else "classifier"
         print(*(f"{name}: {value}," for name, value in runtime.items()), f"run directory: {self.directory}")
+        if args.total_timesteps < args.learning_starts:
+            print("--total-timesteps is below --learning-starts, so nothing is learned.", file=sys.stderr)
         versions = {module.__name__: module.__version__ for module in (torch, np, gym, mujoco)}
         configuration = json.dumps(asdict(args) | dict(versions=versions, runtime=runtime), indent=2, default=str)
         (self.directory / "args.json").write_text(configuration)
@@ -1440,12 +1400,17 @@ class Run:
                 print("The script has changed since this run was saved.", file=sys.stderr)
 
     def iterate_steps(self) -> Iterator[int]:
-        while self.global_step < self.args.total_timesteps:
-            self.save_if_due()
-            self.global_step += 1
-            yield self.global_step
-            self.completed_steps = self.global_step
-            self.progress_bar.update()
+        """The warm-up has its own bar, because its speed would distort the estimate of the remaining time."""
+        total = self.args.total_timesteps
+        for description, last_step in ("warm-up", min(self.args.learning_starts, total)), ("training", total):
+            steps = range(self.global_step + 1, last_step + 1)
+            options: Any = dict(initial=self.global_step, smoothing=0, miniters=1, disable=not steps)
+            self.progress_bar = tqdm(steps, description, last_step, **options)
+            for step in self.progress_bar:
+                self.save_if_due()
+                self.global_step = step
+                yield step
+                self.completed_steps = step
         self.save()
 
     def request_stop(self, signal_number: int, frame: object) -> None:
@@ -1462,8 +1427,20 @@ class Run:
             sys.exit(128 + self.stop_signal)
 
     def save(self) -> None:
-        self.writer.flush()
-        save_checkpoint(self.directory, self.args, self.components)
+        """Replace checkpoint.pt atomically, unless a parameter is not finite."""
+        for name, component in self.components.items():
+            params = component.parameters() if isinstance(component, nn.Module) else []
+            require(all(param.isfinite().all() for param in params), f"a parameter of `{name}` is NaN or infinite")
+        state = {name: component.state_dict() for name, component in self.components.items()}
+        flags = json.dumps(asdict(self.args), default=str)
+        temporary_path = self.directory / "checkpoint.partial"
+        with explain_errors("cannot save; the disk may be full", OSError, RuntimeError), ExitStack() as stack:
+            self.writer.flush()
+            stack.callback(temporary_path.unlink, missing_ok=True)
+            torch.save(dict(format=2, script=Path(__file__).name, args=flags, state=state), temporary_path)
+            with open(temporary_path, "r+b") as file:
+                os.fsync(file.fileno())
+            temporary_path.replace(self.directory / "checkpoint.pt")
         self.last_save_time = time.perf_counter()
 
     def state_dict(self) -> dict[str, Any]:
@@ -1473,11 +1450,8 @@ class Run:
         return state | dict(spaces=self.collector.env.spaces)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.name = state["name"]
-        self.completed_steps = state["completed_steps"]
+        vars(self).update({name: state[name] for name in ("name", "completed_steps", "seconds", "tables")})
         self.global_step = self.completed_steps
-        self.seconds = state["seconds"]
-        self.tables = state["tables"]
         self.start_time -= state["wall_seconds"]
         torch.set_rng_state(state["rng"][0])
         if self.args.cuda and state["rng"][1:]:
@@ -1504,25 +1478,23 @@ class Run:
                 self.wandb_run.log({tag: value, "global_step": self.global_step})
 
     def log_evaluation(self, make_policy: Callable[[], Callable]) -> None:
-        """Evaluate in the training environment, which may be the only possible instance, then replay its episode."""
+        """Evaluate in a new instance of the environment, which leaves the state of the training instance unchanged."""
         # If the environment fails now, this step is saved as complete, unless it would leave no final evaluation.
         self.completed_steps = min(self.global_step, self.args.total_timesteps - 1)
-        metrics = evaluate_policy(make_policy, self.collector.env, self.directory, self.global_step)
-        self.collector.replay_episode()
-        eval_return = metrics["eval/return"]
+        with nullcontext(self.collector.env) if self.args.single_env else make_env(self.args) as env:
+            metrics = evaluate_policy(make_policy, env, self.directory, self.global_step)
+        if not self.collector.is_isolated:
+            self.collector.start_episode(self.collector.episode_index + 1)
         wall_seconds = time.perf_counter() - self.start_time
         self.log_metrics(metrics | {"charts/SPS": self.global_step / wall_seconds})
         timings = [round(seconds, 2) for seconds in (wall_seconds, *self.seconds.values())]
-        self.tables["progress.csv"].append([self.global_step, eval_return, *timings])
+        self.tables["progress.csv"].append([self.global_step, metrics["eval/return"], *timings])
         self.write_tables()
-        self.progress_bar.set_postfix_str(f"return {eval_return:.1f}")
+        self.progress_bar.set_postfix_str(f"return {metrics['eval/return']:.1f}")
 
     def write_tables(self) -> None:
         for filename, rows in self.tables.items():
             (self.directory / filename).write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
-
-
-# --- Saved agents and the command line ---
 
 
 class Trained(SimpleNamespace):
@@ -1539,7 +1511,6 @@ class Trained(SimpleNamespace):
         self.reset()
 
     def reset(self) -> None:
-        """Call this before each episode."""
         self.policy = self.agent.make_eval_policy()
 
     def act(self, obs: Any) -> np.ndarray:
@@ -1569,24 +1540,27 @@ def get_task_name(env_id: str) -> str:
     return re.sub(r"^.*:|-v\d+$", "", env_id)
 
 
+def read_saved_args(args: Args) -> Args | None:
+    """Return the arguments of the run that `args` evaluates or resumes, if there is one."""
+    is_resuming = args.resume and args.run_dir and Path(args.run_dir, "checkpoint.pt").exists()
+    return read_checkpoint(args.evaluate or args.run_dir or Path())[0] if args.evaluate or is_resuming else None
+
+
 def preset(env_id: str, **overrides: Any) -> Args:
     """Return the defaults, replaced in turn by the task's preset, the paper's, a resumed run's, and `overrides`."""
     args = Args(env_id=env_id, **overrides)
     task_name = get_task_name(args.preset or env_id)
     require(not args.preset or task_name in PRESETS, f"--preset must be one of {[*PRESETS]}")
-    flags: dict[str, Any] = PRESETS.get(task_name, {}) | (PAPER_SETTINGS if args.paper else {})
-    if args.resume and args.run_dir and Path(args.run_dir, "checkpoint.pt").exists():
-        flags |= {name: x for name, x in asdict(read_checkpoint(args.run_dir)[0]).items() if name not in RUNTIME_FLAGS}
-    return replace(Args(**flags | overrides), env_id=env_id)
+    flags = PRESETS.get(task_name, {}) | (PAPER_SETTINGS | PAPER_PRESETS.get(task_name, {}) if args.paper else {})
+    return replace(read_saved_args(args) or Args(**flags), env_id=env_id, **overrides)
 
 
 def parse_args() -> Args:
-    """Parse twice: the first pass selects the defaults, from the preset or from the checkpoint to evaluate."""
+    """Parse twice: the first pass selects the defaults, from a checkpoint or from the preset."""
     registered_ids = {env_id.lower(): env_id for env_id in gym.registry}
     first_pass, _ = tyro.cli(Args, add_help=False, return_unknown_args=True)
     env_id = registered_ids.get(first_pass.env_id.lower(), first_pass.env_id)
-    selectors = {name: getattr(first_pass, name) for name in ("preset", "paper", "resume", "run_dir")}
-    defaults = read_checkpoint(first_pass.evaluate)[0] if first_pass.evaluate else preset(env_id, **selectors)
+    defaults = read_saved_args(first_pass) or preset(env_id, preset=first_pass.preset, paper=first_pass.paper)
     args = tyro.cli(Args, default=defaults, description=__doc__)
     args.env_id = registered_ids.get(args.env_id.lower(), args.env_id)
     if ":" in args.env_id:
@@ -1600,12 +1574,10 @@ def main() -> None:
     try:
         args = parse_args()
         (evaluate_checkpoint if args.evaluate else train)(args)
-    except RunError as error:
-        sys.exit(f"error: {error}")
-    except Warning as error:  # raised by the filter in `make_env`
-        sys.exit(f"error: the environment uses the old Gym API: {error}")
-    except (RuntimeError, TypeError) as error:
-        if not re.search("can't allocate memory|out of memory|Gym is incompatible", str(error)):
+    except (RunError, Warning, RuntimeError, TypeError) as error:  # the filter in `make_env` raises the warnings
+        if isinstance(error, Warning) or re.search("Gym is incompatible|reset.. got an unexpected", str(error)):
+            sys.exit(f"error: the environment uses the old Gym API: {str(error).splitlines()[0]}")
+        if not isinstance(error, RunError) and not re.search("can't allocate memory|out of memory", str(error)):
             raise
         sys.exit(f"error: {str(error).splitlines()[0]}")
     except KeyboardInterrupt:

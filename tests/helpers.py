@@ -1,9 +1,12 @@
 import csv
+import signal
+import sys
 from dataclasses import fields
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 
 import mbpo
@@ -30,7 +33,9 @@ TINY_SETTINGS = dict(
     hidden_size=17,
     model_hidden_size=19,
     model_batch_size=13,
-    model_max_epochs=2,
+    ensemble_size=7,
+    num_elites=5,
+    model_max_updates=7,
     model_train_frequency=20,
     rollout_batch_size=101,
     rollout_schedule=(41, 81, 1, 3),
@@ -50,11 +55,41 @@ TINY_SETTINGS = dict(
     offline_steps=1500,
     pretrain_epochs=1,
 )
+# One round, with a model that is large enough for the one-dimensional tasks of fault_envs.py.
+MODEL_SETTINGS = dict(
+    learning_starts=300,
+    total_timesteps=300,
+    eval_frequency=1000,
+    ensemble_size=2,
+    num_elites=2,
+    model_hidden_size=32,
+    model_weight_decay=(1e-5,) * 3,
+    model_batch_size=64,
+    model_lr=1e-2,
+    model_max_updates=300,
+)
+POLICY_SETTINGS = MODEL_SETTINGS | dict(
+    learning_starts=500,
+    total_timesteps=620,
+    model_train_frequency=40,
+    model_max_updates=100,
+    rollout_batch_size=2000,
+    rollout_schedule=(0, 1, 1, 1),
+    updates_per_step=4,
+    hidden_size=32,
+    batch_size=64,
+    gamma=0.9,
+    tau=0.05,
+    policy_lr=3e-3,
+    q_lr=3e-3,
+    eval_episodes=10,
+)
 
 
 def get_tiny_settings(script):
     settings = {field.name: TINY_SETTINGS[field.name] for field in fields(script.Args) if field.name in TINY_SETTINGS}
-    return settings if script.__name__ in AGENTS else settings | dict(model_batch_size=199, max_episode_steps=30)
+    maze_settings = dict(model_batch_size=199, max_episode_steps=30, model_max_updates=None)  # its fits count epochs
+    return settings if script.__name__ in AGENTS else settings | maze_settings
 
 
 def make_tiny_args(script, env_id=None, **overrides):
@@ -69,6 +104,31 @@ def make_tiny_flags(script, **overrides):
         if not isinstance(value, bool):
             flags += map(str, value if isinstance(value, tuple) else [value])
     return flags
+
+
+def train_until_interrupted(script, args, step, signal_number=signal.SIGTERM):
+    """Raise the signal at `step`, and return the exit code. For SIGKILL, exit without saving a checkpoint."""
+    iterate_steps = script.Run.iterate_steps
+
+    def iterate_and_interrupt(run):
+        for global_step in iterate_steps(run):
+            if global_step == step:
+                (sys.exit if signal_number == signal.SIGKILL else signal.raise_signal)(signal_number)
+            yield global_step
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit_info:
+        patch.setattr(script.Run, "iterate_steps", iterate_and_interrupt)
+        script.train(args)
+    return exit_info.value.code
+
+
+def read_rows(buffer_state):
+    """Return the transitions in a checkpoint's state of a replay buffer."""
+    return mbpo.Transitions(*map(torch.cat, zip(*buffer_state["segments"], strict=True)))
+
+
+def read_real_rows(script, run_dir):
+    return read_rows(script.read_checkpoint(run_dir)[1]["real_buffer"])
 
 
 def read_files(directory):

@@ -53,7 +53,8 @@ class ReferenceSAC:
         return action, squashed.log_prob(action).sum(-1)
 
     def compute_q_values(self, critics, obs, action):
-        return [critic(torch.cat([self.scale_obs(obs), action], -1)).squeeze(-1) for critic in critics]
+        inputs = torch.cat([self.scale_obs(obs), action], -1)
+        return [self.args.q_scale * critic(inputs).squeeze(-1) for critic in critics]
 
     def update(self, obs, action, reward, next_obs, terminated):
         args = self.args

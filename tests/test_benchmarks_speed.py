@@ -84,13 +84,9 @@ def test_projection_matches_worked_example():
     costs_by_size = {10_000: costs, 30_000: costs._replace(fit_setup=3)}
     step_costs = projection.StepCosts(step=0.1, evaluation=10, checkpoint=30)
     common_seconds = 20_000 * 0.1 + 20 * 10 + (1 + 2 + 3) + 5 * (1 + 2 + 3)
-    expected_fit_seconds = {
-        projection.project_budget_fit: 3 * (100 * 2 + 3 * 1000 * 0.01),
-        projection.project_epoch_fit: 7 * (8 + 16 + 25) * 2 + 8 * (2000 + 4000 + 5000) * 0.01,
-    }
-    for project_fit, fit_seconds in expected_fit_seconds.items():
-        hours = projection.project_hours(project_fit, costs_by_size, step_costs, args)
-        assert 3600 * hours == pytest.approx(1.1 * (common_seconds + fit_seconds))
+    fit_seconds = 3 * (100 * 2 + 4 * 1000 * 0.01)
+    hours = projection.project_hours(costs_by_size, step_costs, args)
+    assert 3600 * hours == pytest.approx(1.1 * (common_seconds + fit_seconds))
 
 
 def test_late_run_measures_each_size_and_full_buffers(monkeypatch, capsys):
@@ -100,7 +96,7 @@ def test_late_run_measures_each_size_and_full_buffers(monkeypatch, capsys):
     values = {(int(row["buffer_size"]), row["quantity"]): float(row["value"]) for row in read_csv_output(capsys)}
     assert [size for size, quantity in values if quantity == "round_seconds"] == [60, 85]
     assert values[85, "model_rows"] == 2 * 3 * args.rollout_batch_size
-    assert {(85, "hours_at_full_budget"), (85, "hours_at_7_epochs")} <= values.keys()
+    assert values[85, "hours"] > 0
 
 
 def test_parts_times_every_workload(tiny_presets, monkeypatch, capsys):

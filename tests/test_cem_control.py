@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cem_planner
 from cem_planner import Controller, EnsembleDynamics, ParticleDynamics, TerminationModel, TrajectoryScorer
@@ -79,7 +80,9 @@ def test_particles_sample_model_distribution():
     model.input_scaler.fit(5 * torch.randn(9, 3) + 9)
     model.outcome_scaler.fit(5 * torch.randn(9, 3))
     particles.load_elites(model)
-    mean, std = model.predict_outcome(torch.ones(1, 2), torch.ones(1, 1))
+    scaled_mean, log_var = model(model.make_inputs(torch.ones(1, 2), torch.ones(1, 1)))
+    mean = model.outcome_scaler.inverse_transform(scaled_mean[0])
+    std = model.outcome_scaler.std * log_var[0].exp().sqrt()
     standardised = (particles(torch.ones(2000, 1, 2), torch.ones(2000, 1, 1))[:, 0] - mean) / std
     assert standardised.mean(0).abs().max() < 0.07
     assert (standardised.std(0) - 1).abs().max() < 0.07
@@ -133,8 +136,16 @@ def test_open_loop_errors_compound_within_segments():
     assert errors == pytest.approx(expected, rel=1e-4)
 
 
+def test_horizon_is_measured_with_the_planner_dynamics(monkeypatch):
+    """These dynamics predict no change, so their relative error is 1 at every horizon."""
+    monkeypatch.setattr(ParticleDynamics, "forward", lambda self, obs, action: F.pad(0 * obs, (1, 0)))
+    cem_planner.train(make_tiny_args(cem_planner, "Pendulum-v1", run_dir="run", total_timesteps=41))
+    errors = [values[41] for tag, values in read_scalars("run").items() if tag.startswith("open_loop_error/")]
+    assert errors == pytest.approx([1] * 5)
+
+
 def test_horizon_follows_logged_errors():
-    settings = dict(learning_starts=300, total_timesteps=300, eval_frequency=300, model_max_epochs=25, max_horizon=60)
+    settings = dict(learning_starts=300, total_timesteps=300, eval_frequency=300, model_max_updates=500, max_horizon=60)
     settings |= dict(model_hidden_size=64, plan_horizon=None, max_relative_error=0.25)
     agent = cem_planner.train(make_tiny_args(cem_planner, "Pendulum-v1", run_dir="run", **settings))
     scalars = read_scalars("run")
@@ -192,12 +203,13 @@ def test_terminal_value_learns_known_return(reward_scale):
     value.reward_scale.fill_(reward_scale)  # the value is in the environment's units, as a plan's rewards are
     obs = torch.tensor([[0.0], [1.0]]).repeat(16, 1)
     for _ in range(300):
-        value.update(obs, 2 * torch.rand(32, 1) - 1, 1 + 3 * obs[:, 0], obs + 1, obs[:, 0] == 1)
+        value.update_critics(obs, 2 * torch.rand(32, 1) - 1, 1 + 3 * obs[:, 0], obs + 1, obs[:, 0] == 1)
+        value.update_actor(obs)
     assert value(obs[:2]).tolist() == pytest.approx([3, 4], abs=0.15)
 
 
 def test_planner_learns_inverted_pendulum():
-    settings = dict(learning_starts=300, total_timesteps=300, eval_frequency=150, model_max_epochs=30, plan_horizon=8)
+    settings = dict(learning_starts=300, total_timesteps=300, eval_frequency=150, model_max_updates=300, plan_horizon=8)
     settings |= dict(model_hidden_size=32, model_batch_size=32, population_size=64, terminal_value=False)
     cem_planner.train(make_tiny_args(cem_planner, "InvertedPendulum-v4", run_dir="run", **settings))
     untrained_return, trained_return = read_eval_returns("run")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import pytest
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, Sequence
 
 import cem_planner
@@ -22,7 +24,9 @@ def test_standalone_copy_trains_without_compiler(script):
     argv = [sys.executable, filename, *flags]
     result = subprocess.run(argv, env=os.environ | {"CXX": "absent"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    [notice] = [line for line in result.stderr.splitlines() if line.strip("\x1b[A ") and "%|" not in line]
+    [notice] = [
+        line for line in result.stderr.splitlines() if not re.match(r"(\x1b\[A| )*$|starting|.*(%\||it/s)", line)
+    ]
     assert notice.startswith("Running uncompiled")
     assert "C++ compiler" in notice
     assert sorted(os.listdir()) == sorted([filename, "runs"])
@@ -58,7 +62,7 @@ def test_flags_override_preset(run_cli):
 def test_help_shows_preset_values(script, run_cli, capsys):
     with pytest.raises(SystemExit, match="0"):
         run_cli(script, "--help", "--env-id", "Humanoid-v4")
-    assert "(default: 45)" in capsys.readouterr().out
+    assert "(default: auto)" in capsys.readouterr().out
 
 
 INVALID_FLAGS = {
@@ -129,6 +133,16 @@ def test_invalid_flags_are_rejected(run_cli, module, flags, message):
     with pytest.raises(SystemExit, match=rf"^error: .*{message}.*\Z"):  # one line
         run_cli(module, *flags.split())
     assert not os.listdir()
+
+
+def test_gpu_without_kernels_is_reported(run_cli, monkeypatch):
+    def fail_to_launch(*args, **kwargs):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nMore details")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", fail_to_launch)
+    with pytest.raises(SystemExit, match=r"^error: .*add --no-cuda: CUDA error: no kernel image .*device\Z"):
+        run_cli(mbpo)
 
 
 def test_flag_of_another_script_is_usage_error(run_cli):

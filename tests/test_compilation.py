@@ -6,6 +6,8 @@ Only this file and test_recipes.py compile on a CPU. They use the same sizes, so
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
+from inspect import getclosurevars
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -16,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 import cem_planner
 import mbpo
 import p2p_mpc
-from tests.helpers import have_equal_weights, make_tiny_args, read_eval_returns, read_scalars
+from tests.helpers import have_equal_weights, make_random_transitions, make_tiny_args, read_eval_returns, read_scalars
 
 requires_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 RUNTIME_SETTINGS = [
@@ -84,7 +86,24 @@ def test_compiled_run_matches_eager(variant, capsys):
     states = [read_network_states(variant, run_dir) for run_dir in ("compiled", "eager")]
     torch.testing.assert_close(*states, atol=2e-5, rtol=1e-4)
     assert read_eval_returns("compiled") == pytest.approx(read_eval_returns("eager"), rel=0.05)
-    assert "Running uncompiled" not in capsys.readouterr().err
+    output = capsys.readouterr().err
+    assert "Running uncompiled" not in output
+    assert "compiling" in output
+
+
+def test_python_counter_fails_as_the_comment_says():
+    class Counter:
+        value = 0
+
+        def add_count(self, x):
+            self.value += 1
+            return x + self.value
+
+    function = torch.compile(Counter().add_count, fullgraph=True, dynamic=False, backend="eager")
+    with pytest.raises(Exception) as error_info:
+        for _ in range(20):
+            function(torch.ones(1))
+    assert error_info.typename in Path(mbpo.__file__).read_text()
 
 
 @pytest.mark.parametrize("compile", [False, True])
@@ -129,27 +148,36 @@ def test_compiled_scores_match_eager():
         torch.testing.assert_close(*scores)
 
 
-def compare_replay_with_eager(script, monkeypatch, **settings):
-    """Assert that emulated CUDA graphs give an eager run's results, and return each graph's replay count by name."""
-    graph_functions = []
+def emulate_cuda_graphs(script, monkeypatch):
+    """Make `script` record and replay its graphs on the CPU. Return the wrappers' names and closure variables."""
+    wrappers = []
+    capture_cuda_graph = script.capture_cuda_graph
 
-    def capture_graph(function, args):
-        graph_functions.append(script.CudaGraphFunction(function))
-        return graph_functions[-1]
+    def capture_on_cpu(function, args):
+        with patch.object(script, "get_device", lambda args: torch.device("cuda")):
+            wrapper = capture_cuda_graph(function, replace(args, compile=True))
+        wrappers.append((getattr(function, "func", function).__qualname__, getclosurevars(wrapper).nonlocals))
+        return wrapper
 
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # on some CPUs, compile_function returns before capturing
-    eager_agent = script.train(make_tiny_args(script, run_dir="eager", **settings))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", GraphRecorder)
     monkeypatch.setattr(torch.cuda, "graph", GraphRecorder.capture)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: GraphRecorder.is_capturing)
-    monkeypatch.setattr(script, "capture_cuda_graph", capture_graph)
+    monkeypatch.setattr(script, "capture_cuda_graph", capture_on_cpu)
+    return wrappers
+
+
+def compare_replay_with_eager(script, monkeypatch, **settings):
+    """Assert that emulated CUDA graphs give an eager run's results, and return each graph's replay count by name."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    eager_agent = script.train(make_tiny_args(script, run_dir="eager", **settings))
+    wrappers = emulate_cuda_graphs(script, monkeypatch)
     assert have_equal_weights(eager_agent, script.train(make_tiny_args(script, run_dir="replayed", **settings)))
     assert read_eval_returns("replayed") == read_eval_returns("eager")
     replay_counts = defaultdict(list)
-    for wrapper in graph_functions:
-        if wrapper.call_count:
-            name = getattr(wrapper.function, "func", wrapper.function).__qualname__
-            replay_counts[name].append(wrapper.graph.replay_count if hasattr(wrapper, "graph") else 0)
+    for name, variables in wrappers:
+        if next(variables["call_indices"]):
+            replay_counts[name].append(getattr(variables["static"].graph, "replay_count", 0))
     return replay_counts
 
 
@@ -163,8 +191,16 @@ def test_graph_replay_matches_eager(script, monkeypatch):
 def test_outer_graph_contains_sac_updates(monkeypatch, updates_per_step, inner_replay_count):
     """Of 45 steps with updates, 3 are warm-up calls. Only those can use the inner graph, after its own 3."""
     replay_counts = compare_replay_with_eager(mbpo, monkeypatch, updates_per_step=updates_per_step, buffer_size=53)
-    assert replay_counts["update_agent"] == [42]
-    assert replay_counts["SAC.update"] == [inner_replay_count]
+    assert replay_counts["SAC.update"] == [42]
+    assert replay_counts["SAC.update_critics"] == [inner_replay_count]
+
+
+def test_inner_function_runs_after_outer_capture(monkeypatch):
+    """With one update per step, the inner function's fourth call is inside the outer graph."""
+    emulate_cuda_graphs(mbpo, monkeypatch)
+    agent = mbpo.train(make_tiny_args(mbpo, updates_per_step=1))
+    metrics = agent.compiled_update_critics(*make_random_transitions(mbpo, agent.args.batch_size))
+    assert metrics["losses/qf_loss"] > 0
 
 
 def test_compiled_functions_run_on_meta_device(script, monkeypatch):

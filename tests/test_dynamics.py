@@ -1,18 +1,22 @@
 import math
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
 
+import cem_planner
 import mbpo
-from tests.helpers import make_buffer, make_random_transitions, make_tiny_args
+from benchmarks.model.fit import compute_row_errors
+from tests.fault_envs import PointEnv
+from tests.helpers import collect_transitions, make_buffer, make_random_transitions, make_tiny_args
 from tests.references import ReferenceEnsemble
 
 
 def fit_model(data, **settings):
     """Return the fitted model, its holdout set and the metrics of the fit."""
-    args = make_tiny_args(mbpo, **dict(model_batch_size=64, model_hidden_size=32, model_max_epochs=30) | settings)
+    args = make_tiny_args(mbpo, **dict(model_batch_size=64, model_hidden_size=32, model_max_updates=600) | settings)
     model = mbpo.EnsembleDynamics(data.obs.shape[1], data.action.shape[1], args)
     training_data, holdout = mbpo.split_holdout(make_buffer(mbpo, data), args)
     return model, holdout, model.fit(training_data, holdout)
@@ -59,7 +63,7 @@ def test_constant_dimension_stays_constant():
     data = make_random_transitions(mbpo, 200, 2, 1)
     data.obs[:, 1] = 0.3
     data.next_obs[:, 1] = 0.3
-    model, _, _ = fit_model(data, model_max_epochs=3)
+    model, _, _ = fit_model(data, model_max_updates=9)
     outcome = model.sample_outcome(torch.tensor([[0.0, -10.0]]), torch.zeros(1, 1))
     assert outcome.abs().max() < 20
     assert outcome[0, 2] == 0
@@ -75,7 +79,7 @@ def test_members_have_distinct_batches_and_weights():
 
     model.compiled_update = record_update
     model.fit(make_random_transitions(mbpo, 100), make_random_transitions(mbpo, 20))
-    assert len(batches) == 2 * math.ceil(100 / 13)
+    assert len(batches) == model.args.model_max_updates
     assert all(len(batch.unique(dim=0)) == 7 for batch in batches)
     assert len(model.net.weights[0].unique(dim=0)) == 7
 
@@ -113,7 +117,7 @@ def test_early_stopping_restores_best_weights(max_updates, max_epochs, expected_
     """An epoch has 3 updates. Member 0 last improves by 1% at the second validation, and member 1 at the third."""
     settings = dict(ensemble_size=2, num_elites=1, model_max_updates=max_updates, model_max_epochs=max_epochs)
     model = mbpo.EnsembleDynamics(11, 3, make_tiny_args(mbpo, **settings))
-    errors = iter([[1.0, 1.0], [0.5, 0.995], [0.499, 0.4], *[[0.6, 0.399]] * 10])
+    errors = iter([[9.0, 9.0], [1.0, 1.0], [0.5, 0.995], [0.499, 0.4], *[[0.6, 0.399]] * 10])
     weight_history = []
 
     def get_next_errors(holdout):
@@ -122,7 +126,7 @@ def test_early_stopping_restores_best_weights(max_updates, max_epochs, expected_
 
     model.compute_member_errors = get_next_errors
     assert model.fit(make_random_transitions(mbpo, 30), None)["model/epochs"] == expected_updates / 3
-    assert torch.equal(model.net.weights[0], torch.stack([weight_history[1][0], weight_history[2][1]]))
+    assert torch.equal(model.net.weights[0], torch.stack([weight_history[2][0], weight_history[3][1]]))
 
 
 @pytest.mark.parametrize(
@@ -150,37 +154,78 @@ def test_fit_respects_update_and_epoch_limits(row_count, max_updates, max_epochs
 
     model.compute_member_errors = record_validation
     metrics = model.fit(make_random_transitions(mbpo, row_count), None)
-    assert validations == expected_validations
+    assert validations == [0, *expected_validations]
     assert metrics["model/epochs"] == pytest.approx(expected_validations[-1] * 13 / row_count)
 
 
+# 20 updates: a linear warm-up over the first 15%, times a linear decay.
+ANNEALED_RATES = [min(fraction / 0.15, 1) * (1 - fraction) * 5e-3 for fraction in np.arange(0.5, 20) / 20]
+
+
 @pytest.mark.parametrize(
-    ("settings", "expected_rates"),
+    ("settings", "holdout_error", "expected_rates"),
     [
-        (dict(model_max_updates=200, compile=True), [5e-3, 3.75e-3, 2.5e-3, 1.25e-3]),
-        (dict(model_max_updates=200, model_max_epochs=10), [5e-3, 2.5e-3]),
-        (dict(model_max_updates=200, model_peak_lr_ratio=None), [1e-3] * 4),
-        (dict(model_max_updates=None, model_max_epochs=3), [1e-3] * 3),
+        (dict(model_max_updates=20, compile=True), 0.5, ANNEALED_RATES),
+        (dict(model_max_updates=200, model_max_epochs=2), 0.5, ANNEALED_RATES),
+        (dict(model_max_updates=20), 0.02**2, [0.2 * rate for rate in ANNEALED_RATES]),
+        (dict(model_max_updates=20, model_peak_lr_ratio=None), 0.02**2, [1e-3] * 20),
+        (dict(model_max_updates=None, model_max_epochs=2), 0.02**2, [1e-3] * 20),
     ],
 )
-def test_each_budgeted_fit_anneals_the_learning_rate(settings, expected_rates):
+def test_each_budgeted_fit_warms_up_and_anneals(settings, holdout_error, expected_rates):
     """With a constant gradient, Adam's step equals its learning rate. An epoch has 10 updates."""
-    args = make_tiny_args(mbpo, **dict(model_max_epochs=None) | settings)
-    model = mbpo.EnsembleDynamics(11, 3, args)
+    model = mbpo.EnsembleDynamics(11, 3, make_tiny_args(mbpo, **settings))
     model.compute_loss = lambda *_: sum(param.sum() for param in model.optimizer.params)
-    model.select_elites = lambda holdout: {}
-    interval = 50 if args.model_max_updates else 10
-    biases = []
+    model.compute_member_errors = lambda holdout: torch.full([7], holdout_error)
+    compiled_update = model.compiled_update
+    steps = []
 
-    def record_validation(holdout):
-        biases.append(model.net.biases[0].mean().item())
-        return torch.full([7], 0.5 ** len(biases))
+    def record_step(inputs, targets):
+        bias = model.net.biases[1].double().mean().item()
+        compiled_update(inputs, targets)
+        steps.append(bias - model.net.biases[1].double().mean().item())
 
-    record_validation(None)
-    model.compute_member_errors = record_validation
+    model.compiled_update = record_step
     for _ in range(2):
         model.fit(make_random_transitions(mbpo, 130), None)
-    assert (-torch.tensor(biases).diff() / interval).tolist() == pytest.approx(2 * expected_rates, rel=1e-2)
+    assert steps == pytest.approx(2 * expected_rates, rel=1e-2)
+
+
+@pytest.mark.parametrize(("bootstrap", "expected_fraction"), [(False, 1), (True, 1 - 1 / math.e)])
+def test_bootstrap_gives_each_member_its_own_rows(bootstrap, expected_fraction):
+    args = make_tiny_args(mbpo, bootstrap=bootstrap, model_batch_size=2000)
+    model = mbpo.EnsembleDynamics(11, 3, args)
+    model.compiled_update = Mock()
+    data = make_random_transitions(mbpo, 1000)
+    model.fit(data, data)
+    inputs = torch.cat([call.args[0] for call in model.compiled_update.call_args_list], 1)
+    row_sets = [frozenset(rows[:, 0].tolist()) for rows in inputs]
+    assert [len(rows) / 1000 for rows in row_sets] == pytest.approx([expected_fraction] * 7, abs=0.04)
+    assert len(set(row_sets)) == (7 if bootstrap else 1)
+
+
+def test_refitted_scalers_preserve_predictions():
+    model = mbpo.EnsembleDynamics(11, 3, make_tiny_args(mbpo))
+    data = make_random_transitions(mbpo, 100)
+    means = []
+    for gain, shift in (1, 0), (3, 0.5), (0.7, -1):
+        model.fit_scalers(mbpo.Transitions(*(gain * column + shift for column in data)))
+        means.append(model.outcome_scaler.inverse_transform(model(model.make_inputs(data.obs, data.action))[0]))
+        assert model.input_scaler.std[0].item() == pytest.approx(gain * data.obs[:, 0].std(correction=0).item())
+    torch.testing.assert_close(means[1:], means[:1] * 2)
+
+
+def test_second_fit_improves_every_member():
+    """Every flag has its default."""
+    args = mbpo.preset("Pendulum-v1", compile=False, cuda=False)
+    data = collect_transitions("Pendulum-v1", 750)
+    unseen_data = collect_transitions("Pendulum-v1", 2000, seed=2)
+    model = mbpo.EnsembleDynamics(3, 1, args)
+    errors = []
+    for row_count in 500, 750:
+        model.fit(*mbpo.split_holdout(make_buffer(mbpo, data.select(slice(row_count))), args))
+        errors.append(compute_row_errors(model, unseen_data, unseen_data.outcome.std(0)).mean(1))
+    assert (errors[1] < errors[0]).all()
 
 
 @pytest.mark.parametrize(("stable_holdout", "block_count"), [(True, 10), (False, 20)])
@@ -225,3 +270,22 @@ def test_stable_holdout_excludes_trained_rows(stable_holdout, capacity):
         buffer.add(data.select(slice(start, start + 37)))
     assert bool(leaked_rows) != stable_holdout
     assert trained_rows >= set(range(1400))
+
+
+def test_later_fit_trains_on_holdout_row(script, monkeypatch):
+    is_trained_on = []
+    is_held_out = []
+    fit = script.EnsembleDynamics.fit
+
+    def record_and_fit(model, data, holdout):
+        is_trained_on.append(bool(data.reward.any()))
+        is_held_out.append(bool(holdout.reward.any()))
+        return fit(model, data, holdout)
+
+    monkeypatch.setattr(script.EnsembleDynamics, "fit", record_and_fit)
+    settings = dict(learning_starts=100, total_timesteps=200, model_train_frequency=50, eval_frequency=1000)
+    settings |= dict(max_horizon=1, plan_horizon=1, cem_iterations=1) if script is cem_planner else {}
+    script.train(make_tiny_args(script, "RareReward-v0", run_dir="run", updates_per_step=1, **settings))
+    assert is_held_out == [True, True, False]
+    assert is_trained_on == [False, False, True]
+    assert script.Trained("run", PointEnv()).model.outcome_scaler.std[0] > 1

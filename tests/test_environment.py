@@ -11,11 +11,11 @@ def test_truncation_is_not_termination():
     """The last row of an episode also holds its true last observation, and not the next episode's first."""
     data = collect_transitions("Pendulum-v1", 201, lambda obs: np.float32([0.5]))
     env = gym.make("Pendulum-v1")
-    env.reset(seed=mbpo.seed_global_rngs(1, 0, 0))
+    env.reset(seed=mbpo.seed_global_rngs(1, 0, 0) % 2**31)
     last_obs = [env.step(np.float32([1.0]))[0] for _ in range(200)][-1]
     assert not data.terminated.any()
     assert data.next_obs[199].tolist() == last_obs.tolist()
-    assert data.obs[200].tolist() == env.reset(seed=mbpo.seed_global_rngs(1, 0, 1))[0].tolist()
+    assert data.obs[200].tolist() == env.reset(seed=mbpo.seed_global_rngs(1, 0, 1) % 2**31)[0].tolist()
 
 
 def test_actions_are_rescaled_and_observations_copied(register_stub_env):
@@ -31,6 +31,19 @@ def test_actions_are_rescaled_and_observations_copied(register_stub_env):
 )
 def test_contact_forces_are_dropped(env_id, obs_dim):
     assert collect_transitions(env_id, 1).obs.shape == (1, obs_dim)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "settings", "obs_dim"),
+    [
+        ("tests.fault_envs:GoalAnt-v0", dict(preset="Ant"), 29),
+        ("tests.fault_envs:GoalAnt-v0", dict(preset="Ant", obs_dims=27), 27),
+        ("Ant-v5", dict(env_kwargs='{"exclude_current_positions_from_observation": false}'), 107),
+        ("Ant-v5", dict(env_kwargs='{"ctrl_cost_weight": 0.1}'), 27),
+    ],
+)
+def test_preset_truncates_only_its_own_layout(env_id, settings, obs_dim):
+    assert collect_transitions(env_id, 1, **settings).obs.shape == (1, obs_dim)
 
 
 def test_observation_noise_is_scaled_and_seeded():

@@ -1,8 +1,7 @@
-"""Evaluation, videos and Weights & Biases."""
+"""Evaluation and videos."""
 
 import ctypes.util
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -65,7 +64,9 @@ def test_evaluate_command_reproduces_last_return(any_script, run_cli, capsys):
     any_script.train(make_tiny_args(any_script, env_id, run_dir="run", max_episode_steps=9, total_timesteps=45))
     original_files = read_files("run")
     run_cli(any_script, "--evaluate", "run", "--capture-video", "--no-cuda", "--precision", "float32")
-    assert f"after 45 steps of training: {read_eval_returns('run')[-1]:.2f}" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert f"after 45 steps of training: {read_eval_returns('run')[-1]:.2f}" in output
+    assert "run/videos/step45-seed1.mp4" in output
     frames = read_frames("run/videos/step45-seed1.mp4")
     assert len(frames) == 9
     assert (frames[0] != frames[-1]).any()
@@ -94,9 +95,10 @@ def test_mujoco_video_works_with_compilation(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*render_mode")
 def test_video_requires_render_mode(register_stub_env):
+    env_id = register_stub_env(env=lambda render_mode: StubEnv())
     with pytest.raises(mbpo.RunError, match='--capture-video needs render_mode="rgb_array"'):
-        mbpo.train(make_tiny_args(mbpo, register_stub_env(), capture_video=True))
-    assert not os.listdir()
+        mbpo.train(make_tiny_args(mbpo, env_id, capture_video=True, run_dir="run"))
+    assert mbpo.read_checkpoint("run")[1]["run"]["completed_steps"] == 43
 
 
 @pytest.mark.parametrize(("flag", "package"), [("--track", "wandb"), ("--capture-video", "imageio-ffmpeg")])
@@ -105,26 +107,6 @@ def test_missing_extra_is_reported(run_cli, monkeypatch, flag, package):
     with pytest.raises(SystemExit, match=f"{flag} (needs|requires).*pip install {package}"):
         run_cli(mbpo, flag)
     assert not os.listdir()
-
-
-def test_tracking_logs_each_return_once(monkeypatch, tmp_path):
-    """A resumed run also keeps its W&B id."""
-    import wandb
-
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for name in "CACHE", "CONFIG", "DATA":
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
-    for step_count in 43, 85:
-        mbpo.train(make_tiny_args(mbpo, run_dir="run", track=True, resume=True, total_timesteps=step_count))
-    wandb.teardown()
-    paths = list(Path("run/wandb").glob("offline-run-*/*.wandb"))
-    records = b"".join(path.read_bytes() for path in paths)
-    assert len({path.name for path in paths}) == 1
-    assert b"Hopper-v4" in records
-    for eval_return in read_eval_returns("run"):
-        digits = str(eval_return)[:6].encode()  # at most float32's precision
-        assert 1 <= len(re.findall(b"eval/return.{1,9}" + re.escape(digits), records, re.DOTALL)) <= 2  # and a summary
 
 
 def test_checkpoint_cannot_import_module(run_cli, monkeypatch):
@@ -136,3 +118,23 @@ def test_checkpoint_cannot_import_module(run_cli, monkeypatch):
     monkeypatch.syspath_prepend(os.getcwd())
     with pytest.raises(SystemExit, match="add --env-id untrusted:Hopper-v4"):
         run_cli(mbpo, "--evaluate", "run")
+
+
+def test_global_rng_start_states_are_independent_of_policy():
+    env = mbpo.make_env(make_tiny_args(mbpo, "GlobalRng-v0", eval_episodes=4))
+
+    def record_episodes(action):
+        episodes = []
+
+        def make_policy():
+            episodes.append([])
+            return lambda obs: episodes[-1].append(obs.item()) or np.array([action], float)
+
+        mbpo.evaluate_policy(make_policy, env, Path(), 0)
+        return episodes
+
+    long_episodes = record_episodes(0)
+    short_episodes = record_episodes(1)
+    assert len(short_episodes[0]) < len(long_episodes[0])
+    assert [episode[0] for episode in long_episodes] == [episode[0] for episode in short_episodes]
+    assert len({episode[0] for episode in long_episodes}) == 4

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+import maze_uncertainty
 import mbpo
+import p2p_mpc
 from tests.helpers import get_policy_weights, make_tiny_args, read_progress, read_scalars
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -16,7 +18,8 @@ def test_graphs_match_eager_and_resume_on_either_device(any_script):
     eager_weights = get_policy_weights(any_script.train(make_tiny_args(any_script, run_dir="eager", cuda=True)))
     args = make_tiny_args(any_script, run_dir="graphs", **GRAPH_SETTINGS)
     agent = any_script.train(args)
-    torch.testing.assert_close(get_policy_weights(agent), eager_weights, atol=5e-3, rtol=0)
+    if not hasattr(args, "num_candidates"):  # rounding can change a planner's choice, so its scores are compared below
+        torch.testing.assert_close(get_policy_weights(agent), eager_weights, atol=5e-3, rtol=0)
     if hasattr(args, "rollout_schedule"):
         assert read_scalars("graphs")["model/rollout_length"] == {41: 1, 61: 2, 81: 3}
 
@@ -36,6 +39,23 @@ def test_graphs_match_eager_and_resume_on_either_device(any_script):
         args = make_tiny_args(any_script, run_dir="graphs", resume=True, total_timesteps=step_count, cuda=cuda)
         any_script.train(args)
     assert [row["step"] for row in read_progress("graphs")] == [43, 85, 86, 90, 110]
+
+
+@pytest.mark.parametrize("module", [p2p_mpc, maze_uncertainty])
+@torch.no_grad()
+def test_planner_scores_match_eager(module):
+    args = module.configure_runtime(make_tiny_args(module, **GRAPH_SETTINGS))
+    networks = module.build_networks(4, 2, args)
+    no_termination = maze_uncertainty.predict_no_termination
+    planner = module.Planner(networks["error_predictor"], no_termination, networks["agent"], args)
+    compiled_score = module.compile_function(planner.score_candidates, args)
+    for seed in range(6):  # the last three calls replay the graph
+        inputs = torch.randn(9, 4, device="cuda"), torch.rand(9, 2, device="cuda")
+        results = []
+        for score in compiled_score, planner.score_candidates:
+            torch.manual_seed(seed)
+            results.append(score(*inputs)[:2])
+        torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
 
 
 def test_each_replay_samples_new_noise():

@@ -5,13 +5,21 @@ from copy import deepcopy
 from dataclasses import replace
 from types import SimpleNamespace
 
+import gymnasium as gym
 import pytest
 import torch
 from torch import nn
 from torch.distributions import Normal
 
 import p2p_rl
-from tests.helpers import make_random_transitions, make_tiny_args, read_scalars
+from tests.helpers import (
+    MODEL_SETTINGS,
+    make_buffer,
+    make_random_transitions,
+    make_tiny_args,
+    read_real_rows,
+    read_scalars,
+)
 from tests.references import ReferenceEnsemble, make_sequential
 
 
@@ -40,7 +48,7 @@ def test_critics_match_exact_policy_evaluation(critic_on_samples):
     obs, action = torch.cartesian_prod(torch.arange(3.0), torch.arange(2.0)).T[..., None]
     data = p2p_rl.Transitions(obs, action, torch.zeros(6), (obs + 1) % 3, terminated.flatten())
     for _ in range(1200):
-        model_sac.update_critics(*data.sample(512))
+        model_sac.update_critics(*p2p_rl.sample_rows(data, 512))
 
     transition_matrix = (torch.eye(3).roll(1, 1)[..., None] * policy).view(3, 6).repeat_interleave(2, 0)
     discounted_matrix = args.model_gamma * ~terminated.view(6, 1) * transition_matrix
@@ -73,7 +81,7 @@ def test_actor_update_matches_reference(bc_alpha):
         noise = torch.randn(7, 13, 12)
         actions = [gaussian.mean + gaussian.stddev * noise[index] for index, gaussian in enumerate(gaussians)]
         pairs = [torch.cat(pair, 1) for pair in zip(states, actions, strict=True)]
-        q_values = [torch.min(*(critic(pair)[:, 0] for critic in critics)) for pair in pairs]
+        q_values = [args.q_scale * torch.min(*(critic(pair)[:, 0] for critic in critics)) for pair in pairs]
         rl_weight = bc_alpha / torch.stack(q_values).abs().mean().item()
         rl_losses = []
         for index, gaussian in enumerate(gaussians):
@@ -86,7 +94,7 @@ def test_actor_update_matches_reference(bc_alpha):
 def test_rl_loss_reduces_multi_step_error():
     """The task is a random walk whose reward is noisy for s > 0. The best one-step fit has no drift."""
     settings = dict(ensemble_size=2, num_elites=2, model_hidden_size=32, hidden_size=32, model_batch_size=128)
-    settings |= dict(model_updates=600, model_q_lr=3e-3, model_actor_lr=1e-3, tau=0.05, model_max_epochs=20)
+    settings |= dict(model_updates=600, model_q_lr=3e-3, model_actor_lr=1e-3, tau=0.05, model_max_updates=600)
     args = make_tiny_args(p2p_rl, model_gamma=0.9, model_alpha=1e-3, **settings)
 
     def sample_real_transitions(obs):
@@ -132,14 +140,41 @@ def test_losses_are_logged(likelihood_fit):
         assert list(scalars[f"model/{tag}"]) == [41, 61, 81]
 
 
+def test_holdout_error_is_that_of_the_rollout_model():
+    args = make_tiny_args(p2p_rl, run_dir="run", total_timesteps=41, model_actor_lr=1e-2)
+    p2p_rl.train(args)
+    _, holdout = p2p_rl.split_holdout(make_buffer(p2p_rl, read_real_rows(p2p_rl, "run")), args)
+    model = p2p_rl.Trained("run", gym.make("Hopper-v4"), cuda=False).model
+    expected = model.compute_member_errors(holdout)[model.elite_indices].mean().item()
+    assert read_scalars("run")["model/holdout_error"] == pytest.approx({41: expected})
+
+
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
         ("dice_lr", "at step 61: dice/objective is"),
-        ("model_q_lr", "at step 41: model/qf_loss is"),
-        ("model_actor_lr", r"at step 41: model/\w+_loss is"),
+        ("model_q_lr", "at step 41: model/holdout_error is nan"),
+        ("model_actor_lr", "at step 41: model/holdout_error is nan"),
     ],
 )
 def test_non_finite_loss_raises(flag, message):
     with pytest.raises(p2p_rl.RunError, match=message):
         p2p_rl.train(make_tiny_args(p2p_rl, **{flag: 1e30}))
+
+
+def train_model_as_actor(**settings):
+    """Return the metrics of one round. The temperature has 100 times its default learning rate."""
+    settings = MODEL_SETTINGS | dict(model_updates=200, policy_lr=3e-2, dice_start_step=1000) | settings
+    p2p_rl.train(make_tiny_args(p2p_rl, "Pendulum-v1", run_dir="run", **settings))
+    return {tag: values.get(300) for tag, values in read_scalars("run").items()}
+
+
+def test_rl_updates_keep_model_error_low():
+    metrics = train_model_as_actor()
+    assert metrics["model/alpha"] < 0.1 * p2p_rl.Args.model_alpha
+    assert metrics["model/error_after_rl"] < 1.2 * metrics["model/error_before_rl"]
+
+
+def test_unreachable_target_entropy_keeps_temperature_bounded():
+    metrics = train_model_as_actor(model_target_entropy=10.0, model_updates=20, model_max_updates=1)
+    assert metrics["model/alpha"] == pytest.approx(p2p_rl.Args.model_alpha)

@@ -21,7 +21,7 @@ def select_candidates(errors, terminal_steps=None):
     state_count, candidate_count, horizon = errors.shape
     terminal_steps = torch.full((state_count, candidate_count), -1) if terminal_steps is None else terminal_steps
 
-    def predict_error(obs, action, copy_count=1):
+    def predict_error(obs, action):
         i, angle, previous_j, t = obs.flatten(0, -2).T.long()
         assert torch.equal(action.flatten(), torch.where(t == 0, -1, 100 * i + t))  # the given one, then the policy's
         j = torch.where(t == 0, torch.arange(len(t)) % candidate_count, previous_j)
@@ -76,28 +76,6 @@ def test_nan_error_is_not_selected():
     assert select_candidates(torch.tensor([[[math.nan, 1], [3, 3]]])) == [1]
 
 
-@pytest.mark.parametrize("share_noise", [True, False])
-def test_shared_noise_equalizes_identical_candidates(share_noise):
-    args = make_tiny_args(p2p_mpc, "HalfCheetah-v4", plan_horizon=3, share_noise=share_noise)
-    agent, _, termination, predictor = p2p_mpc.build_networks(17, 6, args).values()
-
-    def predict_with_zero_first_step(obs, action, copy_count=1):
-        outcome, error = predictor(obs, action)
-        return (0 * outcome, 0 * error) if obs.ndim == 2 else (outcome, error)
-
-    obs = torch.ones(3000, 17)
-    planner = p2p_mpc.Planner(predict_with_zero_first_step, termination, agent, args)
-    _, total_errors, _ = planner.score_candidates(obs, torch.ones(3000, 6))
-    assert (total_errors.std(1).max() < 1e-4) == share_noise
-    # Sharing must not change a candidate's marginal distribution, which is that of one independent two-step future.
-    independent_errors = 0
-    for _ in range(2):
-        outcome, error = predictor(obs, agent.get_action(obs)[0])
-        obs = obs + outcome[:, 1:]
-        independent_errors += error
-    assert stats.ks_2samp(total_errors[:, 1].detach(), independent_errors.detach()).pvalue > 0.01
-
-
 def test_error_norm_matches_paper():
     assert p2p_mpc.compute_error_norm(torch.tensor([[-2.0, 3, -4]])).tolist() == [7]
 
@@ -106,13 +84,13 @@ def test_error_norm_matches_paper():
 def test_predictor_learns_known_error(sees_noise):
     """The state is constant and the reward is 0, but the model predicts a reward of N(1 + |a|, 0.2^2)."""
     settings = dict(predictor_updates=600, model_batch_size=128, plan_horizon=1, predictor_lr=2e-3)
-    settings |= dict(pool_elites=False, vary_noise_scale=False, disagreement_scale=0)
     args = make_tiny_args(p2p_mpc, "Pendulum-v1", predictor_sees_noise=sees_noise, **settings)
     data = make_random_transitions(p2p_mpc, 3000, 1, 1, reward=torch.zeros(3000))
     data = data._replace(next_obs=data.obs)
     model = p2p_mpc.EnsembleDynamics(1, 1, args)
     reward_mask = torch.tensor([1.0, 0])
     model.predict_outcome = lambda s, a: ((1 + a.abs()) * reward_mask, 0.2 * reward_mask.expand(len(s), 2))
+    model.forward = lambda inputs, members: (torch.zeros(1, len(inputs), 2), torch.full((1, len(inputs), 2), -30))
     predictor = p2p_mpc.ErrorPredictor(model, args)
     training_data, holdout = p2p_mpc.split_holdout(make_buffer(p2p_mpc, data), args)
     assert predictor.fit(training_data, holdout)["model/predictor_rank_correlation"] > 0.98
@@ -150,26 +128,22 @@ def test_predictor_foresees_error_where_data_is_missing(disagreement_scale, expe
     assert predictor(data.obs, data.action)[1].median() < 0.25
 
 
-def test_varied_noise_keeps_covariance_and_spreads_norms():
-    """The norm of z * e has the second moment of e's, and its square has a relative variance of 2 + 6 / dim."""
-    model = p2p_mpc.EnsembleDynamics(19, 1, make_tiny_args(p2p_mpc))
-    model.predict_outcome = lambda obs, action: (torch.zeros(len(obs), 20), torch.ones(len(obs), 20))
-    outcome, _ = p2p_mpc.ErrorPredictor(model, model.args)(torch.zeros(50_000, 19), torch.zeros(50_000, 1))
-    torch.testing.assert_close(outcome.T.cov(), torch.eye(20), atol=0.06, rtol=0)
-    assert outcome.square().mean(1).var() == pytest.approx(2 + 6 / 20, rel=0.1)
+@pytest.mark.parametrize(("obs_dim", "candidate_count"), [(1, 4), (5, 4), (5, 6)])
+def test_chosen_outcomes_keep_the_variance_of_algorithm_1(obs_dim, candidate_count):
+    """The task's outcomes are N(0, I), and the model is exact. The reference selects by the true expected error."""
+    args = p2p_mpc.preset("Pendulum-v1", compile=False, cuda=False, num_candidates=candidate_count)
+    data = make_random_transitions(p2p_mpc, 5000, obs_dim, 1)
+    data = data._replace(next_obs=data.obs + torch.randn(5000, obs_dim))
+    agent, model, termination, predictor = p2p_mpc.build_networks(obs_dim, 1, args).values()
+    model.forward = lambda inputs, members: torch.zeros(2, len(members), inputs.shape[-2], 1 + obs_dim)
+    for _ in range(3):
+        predictor.fit(data, data)
+    outcomes = p2p_mpc.Planner(predictor, termination, agent, args).sample_outcome(data.obs, data.action)
 
-
-def test_pooled_elites_have_moments_of_plain_samples():
-    args = make_tiny_args(p2p_mpc)
-    model = p2p_mpc.EnsembleDynamics(3, 2, args)
-    model.outcome_scaler.fit(5 + 3 * torch.randn(100, 4))
-    model.net.biases[-1].data.normal_()  # the members then disagree by about as much as their noise
-    obs = torch.randn(2, 3).repeat_interleave(40_000, 0)
-    action = torch.randn(2, 2).repeat_interleave(40_000, 0)
-    samples = model.sample_outcome(obs, action).view(2, 40_000, 4)
-    mean, std = p2p_mpc.ErrorPredictor(model, args).pool_elites(obs, action, 40_000)
-    torch.testing.assert_close(mean[[0, -1]], samples.mean(1), atol=0.1, rtol=0)
-    torch.testing.assert_close(std[[0, -1]], samples.std(1), atol=0, rtol=0.02)
+    futures = torch.randn(5000, candidate_count, args.plan_horizon, 1 + obs_dim)
+    total_errors = sum(p2p_mpc.compute_error_norm(futures - torch.randn_like(futures)) for _ in range(100)).sum(-1)
+    expected_outcomes = futures[torch.arange(5000), total_errors.argmin(1), 0]
+    assert outcomes.var(0).mean().item() == pytest.approx(expected_outcomes.var(0).mean().item(), abs=0.04)
 
 
 @pytest.mark.parametrize("candidate_count", [4, 400])

@@ -35,7 +35,7 @@ def parse_flags(monkeypatch):
 )
 def test_task_variant_keeps_preset(parse_flags, flags):
     args = parse_flags(mbpo, flags)
-    assert (args.total_timesteps, args.target_entropy, args.scale_rewards) == (125_000, -1, False)
+    assert (args.total_timesteps, args.target_entropy, args.scale_rewards) == (100_000, -1, False)
 
 
 def test_task_without_preset_scales_rewards(parse_flags):
@@ -68,4 +68,33 @@ def test_resumed_run_keeps_saved_flags(parse_flags):
     mbpo.train(make_tiny_args(mbpo, run_dir="run", total_timesteps=5, target_entropy=-7.0, scale_targets=False))
     args = parse_flags(mbpo, "--env-id Hopper-v4 --run-dir run --resume --eval-episodes 3")
     assert (args.target_entropy, args.scale_targets, args.batch_size) == (-7, False, 31)
-    assert (args.total_timesteps, args.eval_episodes) == (125_000, 3)
+    assert (args.total_timesteps, args.eval_episodes) == (5, 3)
+
+
+@pytest.mark.parametrize("task", ["Hopper-v4", "InvertedPendulum-v5"])
+def test_module_prefix_keeps_preset_and_termination_function(script, task):
+    args = script.preset(f"gymnasium.envs:{task}", compile=False)
+    assert vars(args) | dict(env_id=task) == vars(script.preset(task, compile=False))
+    assert script.TerminationModel(11, 3, args).function is script.TERMINATION_FUNCTIONS[task[:-3]]
+
+
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [
+        ("InvertedPendulum", (20_000, 500, 10, (1, 1), 200, 250, 250)),
+        ("InvertedDoublePendulum", (20_000, 500, 20, (1, 1), 200, 250, 250)),
+        ("Hopper", (125_000, 5000, 20, (1, 12), 200, 250, 1000)),
+        ("Walker2d", (300_000, 5000, 20, (1, 1), 200, 250, 1000)),
+        ("HalfCheetah", (400_000, 5000, 40, (1, 1), 200, 250, 1000)),
+        ("Ant", (300_000, 5000, 20, (1, 25), 200, 250, 1000)),
+        ("Humanoid", (300_000, 5000, 20, (1, 25), 400, 1000, 5000)),
+    ],
+)
+def test_paper_flag_restores_published_configuration(task, expected):
+    args = mbpo.preset(f"{task}-v4", paper=True)
+    lengths = tuple(mbpo.get_rollout_length(step, args) for step in (0, args.total_timesteps))
+    schedule = args.total_timesteps, args.learning_starts, args.updates_per_step, lengths
+    assert (*schedule, args.model_hidden_size, args.model_train_frequency, args.rollout_retain_steps) == expected
+    assert (args.hidden_size, args.tau, args.policy_lr, args.q_lr, args.alpha) == (256, 0.005, 3e-4, 3e-4, 1)
+    assert (args.policy_frequency, args.q_scale, args.model_lr, args.bootstrap) == (1, 1, 1e-3, True)
+    assert (args.ensemble_size, args.num_elites, args.rollout_batch_size) == (7, 5, 100_000)

@@ -217,6 +217,15 @@ def test_minari_dataset_is_preloaded(import_patched_script, register_stub_env):
     assert buffer.storage.action.abs().max() == 1
 
 
+def test_minari_actions_are_finite_with_equal_bounds(import_patched_script, register_stub_env):
+    write_dataset(register_stub_env(env=make_rescaled_hopper))
+    script = import_patched_script(MINARI_PATCH)
+    env = script.make_env(make_args(script))
+    env.action_scale[0] = 0
+    env.action_bias[0] = 0  # the data set has actions at this value
+    assert script.load_dataset(DATASET_ID, env).action.isfinite().all()
+
+
 def test_combined_recipes_resume_exactly(import_patched_script, register_stub_env):
     env_id = register_stub_env(12, make_rescaled_hopper, **json.loads(ENV_KWARGS))
     write_dataset(env_id)

@@ -103,7 +103,15 @@ def test_nan_model_raises():
 
 def test_hopper_schedule():
     steps = 0, 20_000, 29_285, 29_286, 85_000, 150_000, 10**6
-    assert [mbpo.get_rollout_length(step, mbpo.preset("Hopper-v4")) for step in steps] == [1, 1, 1, 2, 8, 15, 15]
+    assert [mbpo.get_rollout_length(step, mbpo.preset("Hopper-v4", paper=True)) for step in steps] == [
+        1,
+        1,
+        1,
+        2,
+        8,
+        15,
+        15,
+    ]
 
 
 def test_run_follows_schedule(variant):

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 from pathlib import Path
@@ -6,7 +8,13 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mbpo
-from tests.helpers import ROOT, make_tiny_args, make_tiny_flags, read_files
+from tests.helpers import (
+    ROOT,
+    make_tiny_args,
+    make_tiny_flags,
+    read_files,
+    read_progress,
+)
 
 
 def test_existing_run_is_not_overwritten(run_cli):
@@ -37,12 +45,13 @@ def test_each_script_version_is_copied_once(run_cli, import_script_copy, capsys)
     [
         ({}, "Hopper", "function"),
         (dict(learn_termination=True), "Hopper", "classifier"),
+        (dict(env_id="gymnasium.envs:Hopper-v4"), "Hopper", "function"),
         (dict(env_id="Pendulum-v1"), "none", "function"),
     ],
 )
 def test_runtime_is_printed_and_saved(capsys, settings, preset, termination):
     mbpo.train(make_tiny_args(mbpo, run_dir="run", total_timesteps=5, **settings))
-    expected = dict(device="cpu", precision="float32", preset=preset, termination=termination)
+    expected = dict(device="cpu", precision="float32", preset=preset, evaluation="independent", termination=termination)
     assert json.loads(Path("run/args.json").read_text())["runtime"] == expected
     first_line = capsys.readouterr().out.splitlines()[0]
     assert dict(item.split(": ") for item in first_line.split(", ")) == expected | {"run directory": "run"}
@@ -53,3 +62,19 @@ def test_hyperparameters_are_logged():
     [event] = EventAccumulator("run").Reload().Tensors("hyperparameters/text_summary")
     flags = json.loads(event.tensor_proto.string_val[0].strip(b"`"))
     assert (flags["env_id"], flags["gamma"]) == ("Hopper-v4", 0.75)
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_stale_lock_of_other_host_is_named(run_cli, monkeypatch):
+    def fail_flock(*args):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", fail_flock)
+    flags = make_tiny_flags(mbpo, env_id="Point-v0", run_dir="run", resume=True, total_timesteps=5)
+    run_cli(mbpo, *flags)
+    Path("run/run.lock").write_text("12345\nother-host\n")  # the marker that a killed process leaves
+    with pytest.raises(SystemExit, match=r"^error: .*remove .*run/run\.lock"):
+        run_cli(mbpo, *flags)
+    Path("run/run.lock").unlink()
+    run_cli(mbpo, *flags, "--total-timesteps", 9)
+    assert [row["step"] for row in read_progress("run")] == [5, 9]

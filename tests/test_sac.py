@@ -11,7 +11,7 @@ from tests.references import ReferenceSAC, assert_same_network
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, dict(critic_layer_norm=False, autotune=False, alpha=0.2, tau=0.3, gamma=0.5, q_lr=1e-3, scale_rewards=True)],
+    [{}, dict(critic_layer_norm=False, autotune=False, alpha=0.2, tau=0.3, gamma=0.5, q_scale=1.0, scale_rewards=True)],
     ids=["default", "custom"],
 )
 def test_update_matches_reference(settings):
@@ -26,7 +26,7 @@ def test_update_matches_reference(settings):
     for seed in range(20):
         batch = make_random_transitions(mbpo, args.batch_size)
         torch.manual_seed(seed)
-        metrics = agent.update(*batch)
+        metrics = agent.update_critics(*batch) | agent.update_actor(batch.obs)
         losses = metrics["losses/qf_loss"].item(), metrics["losses/actor_loss"].item()
         torch.manual_seed(seed)
         assert losses == pytest.approx(reference.update(*batch), rel=1e-4)
@@ -37,9 +37,27 @@ def test_update_matches_reference(settings):
 
 
 def test_log_prob_is_finite_at_saturation():
-    action, log_prob = mbpo.SAC(11, 3, make_tiny_args(mbpo)).actor.get_action(1e4 * torch.randn(50, 11))
+    action, log_prob = mbpo.SAC(11, 3, make_tiny_args(mbpo, scale_observations=False)).get_action(
+        1e4 * torch.randn(50, 11)
+    )
     assert (action.abs() == 1).any()
     assert log_prob.isfinite().all()
+
+
+def make_recording_agent(args):
+    agent = mbpo.SAC(11, 3, args)
+    agent.compiled_update_critics = Mock(return_value={})
+    agent.compiled_update_actor = Mock(return_value={})
+    return agent
+
+
+@pytest.mark.parametrize(("update_count", "frequency", "expected"), [(8, 2, 4), (8, 1, 8), (5, 2, 3), (1, 2, 1)])
+def test_actor_follows_policy_frequency(update_count, frequency, expected):
+    buffer = make_buffer(mbpo, make_random_transitions(mbpo, 50))
+    agent = make_recording_agent(make_tiny_args(mbpo, updates_per_step=update_count, policy_frequency=frequency))
+    agent.update(buffer, buffer, 0.5)
+    assert agent.compiled_update_critics.call_count == update_count
+    assert agent.compiled_update_actor.call_count == expected
 
 
 @pytest.mark.parametrize(("real_ratio", "real_count"), [(0.05, 13), (0.0, 0), (1.0, 256)])
@@ -47,9 +65,9 @@ def test_batch_follows_real_ratio(real_ratio, real_count):
     real_buffer = make_buffer(mbpo, make_random_transitions(mbpo, 50, reward=torch.ones(50)))
     model_buffer = make_buffer(mbpo, make_random_transitions(mbpo, 50, reward=torch.zeros(50)))
     args = make_tiny_args(mbpo, batch_size=256, real_ratio=real_ratio, updates_per_step=3)
-    agent = Mock()
-    mbpo.update_agent(agent, real_buffer, model_buffer, args)
-    batches = [mbpo.Transitions(*call.args) for call in agent.compiled_update.call_args_list]
+    agent = make_recording_agent(args)
+    agent.update(real_buffer, model_buffer, real_ratio)
+    batches = [mbpo.Transitions(*call.args) for call in agent.compiled_update_critics.call_args_list]
     assert [(len(batch.obs), batch.reward.sum()) for batch in batches] == [(256, real_count)] * 3
     assert not torch.equal(batches[0].obs, batches[1].obs)
 

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tomllib
 from dataclasses import asdict, fields
+from itertools import product
 from pathlib import Path
 
 import mbpo
@@ -19,7 +20,7 @@ def read_source(script):
 
 def test_common_definitions_are_identical(any_script):
     source = read_source(any_script)
-    expected = sync.sync_definitions(source, sync.read_sources())
+    expected = sync.sync_definitions(source, sync.read_sources(), any_script.__name__)
     diff = "\n".join(difflib.unified_diff(source.splitlines(), expected.splitlines(), lineterm=""))
     assert not diff, f"{any_script.__name__}.py differs from its sources. Run `make sync`.\n{diff}"
 
@@ -28,7 +29,26 @@ def test_sync_copies_only_common_definitions():
     source = "# new\nA: int = 1\n\n@new\ndef f():\n    a\n    b\n\ndef train(): new\ndef unused(): pass\n"
     script = "import x\n\n# old\nA = 2\n\nB = 3\n\ndef f(): old\n\ndef train(): own\n"
     expected = "import x\n\n# new\nA: int = 1\n\nB = 3\n\n@new\ndef f():\n    a\n    b\n\ndef train(): own\n"
-    assert sync.sync_definitions(script, source) == expected
+    assert sync.sync_definitions(script, source, "mbpo") == expected
+
+
+def test_sync_omits_listed_members():
+    expected = "class SAC:\n    def __init__(self):\n        self.x = 2\n"
+    source = expected + "        self.policies = 1\n\n    @decorator\n    def act(self):\n        pass\n"
+    assert sync.sync_definitions("class SAC: pass\n", source, "cem_planner") == expected
+
+
+def test_mbpo_stays_short():
+    source = read_source(mbpo)
+    spans = sync.find_definitions(source)
+    assert spans["EnsembleMLP"].start < 310
+    assert spans["train"].stop <= 800
+    assert len(source.splitlines()) <= 1450
+
+
+def test_definitions_have_the_order_of_mbpo(any_script):
+    names, expected = (list(sync.find_definitions(read_source(script))) for script in (any_script, mbpo))
+    assert [name for name in names if name in expected] == [name for name in expected if name in names]
 
 
 def test_sync_ignores_user_copy(tmp_path):
@@ -45,9 +65,9 @@ def test_sync_ignores_user_copy(tmp_path):
 
 
 def test_variant_keeps_mbpo_defaults_and_presets(variant):
-    for env_id in ["Pendulum-v1", *(f"{task}-v5" for task in mbpo.PRESETS)]:
-        flags = asdict(variant.preset(env_id, exp_name=""))
-        expected = asdict(mbpo.preset(env_id, exp_name=""))
+    for env_id, paper in product(["Pendulum-v1", *(f"{task}-v5" for task in mbpo.PRESETS)], (False, True)):
+        flags = asdict(variant.preset(env_id, exp_name="", paper=paper))
+        expected = asdict(mbpo.preset(env_id, exp_name="", paper=paper))
         assert {name: flags[name] for name in expected} == expected
 
 

@@ -8,6 +8,7 @@ import torch
 import cem_planner
 import mbpo
 import p2p_mpc
+from tests.fault_envs import PointEnv
 from tests.helpers import make_tiny_args
 
 
@@ -66,3 +67,9 @@ def test_wrong_environment_is_rejected():
 def test_planner_accepts_new_horizon():
     cem_planner.train(make_tiny_args(cem_planner, run_dir="run", total_timesteps=5))
     assert cem_planner.Trained("run", gym.make("Hopper-v4"), plan_horizon=7).agent.horizon == 7
+
+
+def test_trained_rejects_nan_observation(script):
+    script.train(make_tiny_args(script, "Point-v0", run_dir="run", total_timesteps=1))
+    with pytest.raises(script.RunError, match="observation has NaN"):
+        script.Trained("run", PointEnv()).act(np.array([np.nan]))

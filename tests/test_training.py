@@ -3,8 +3,16 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 
-from tests.helpers import have_equal_weights, make_tiny_args, read_eval_returns, read_progress, read_scalars
+import mbpo
+from tests.helpers import (
+    have_equal_weights,
+    make_tiny_args,
+    read_eval_returns,
+    read_progress,
+    read_scalars,
+)
 
 
 def test_result_depends_on_seed_not_eval_frequency(any_script):
@@ -31,14 +39,14 @@ def test_policy_learns_inverted_pendulum(variant):
 
 
 def test_paper_settings_run(variant):
-    agent = variant.train(make_tiny_args(variant, "Pendulum-v1", run_dir="run", paper=True, model_max_epochs=None))
+    agent = variant.train(make_tiny_args(variant, "Pendulum-v1", run_dir="run", paper=True, model_max_updates=None))
     assert (agent.scaler.std == 1).all()
     assert agent.reward_scale == 1
     assert len(read_eval_returns("run")) == 2
 
 
 def test_real_ratio_1_skips_model(variant, monkeypatch):
-    """SAC's update is the only compiled function that runs, so no other is compiled."""
+    """SAC's updates are the only compiled functions that run, so no other is compiled."""
     compiled_functions = {}
 
     def record_calls(function, args):
@@ -46,7 +54,8 @@ def test_real_ratio_1_skips_model(variant, monkeypatch):
 
     monkeypatch.setattr(variant, "compile_function", record_calls)
     agent = variant.train(make_tiny_args(variant, run_dir="run", real_ratio=1.0, learn_termination=True))
-    assert {name: mock.call_count for name, mock in compiled_functions.items() if mock.called} == {"SAC.update": 2 * 45}
+    call_counts = {name: mock.call_count for name, mock in compiled_functions.items() if mock.called}
+    assert call_counts == {"SAC.update_critics": 2 * 45, "SAC.update_actor": 45}
     assert not [tag for tag in read_scalars("run") if tag.startswith(("model/", "dice/"))]
     assert (agent.scaler.std != 1).all()
 
@@ -64,3 +73,12 @@ def test_non_finite_loss_raises(script, monkeypatch):
     monkeypatch.setattr(script.SAC, "update", lambda self, *batch: {"losses/qf_loss": math.inf})
     with pytest.raises(script.RunError, match="at step 50: losses/qf_loss is inf"):
         script.train(make_tiny_args(script))
+
+
+def test_negative_stream_keys_differ():
+    args = make_tiny_args(mbpo)
+    samples = []
+    for stream in range(-4, 2):
+        with mbpo.isolate_rng(args, stream):
+            samples += [torch.rand(1).item(), np.random.rand()]
+    assert len(set(samples)) == len(samples)

@@ -5,10 +5,20 @@ python tools/sync.py
 
 import ast
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PER_SCRIPT_NAMES = {"Args", "PRESETS", "PAPER_SETTINGS", "build_networks", "train"}
+PER_SCRIPT_NAMES = {"Args", "PRESETS", "PAPER_SETTINGS", "PAPER_PRESETS", "build_networks", "train"}
+# The maze has one environment, which never terminates, so it has shorter versions of these.
+OWN_NAMES = {"maze_uncertainty": {"NormalizedEnv", "make_env", "apply_terminations"}}
+# The methods and attributes of a common class that a script does not use, and so omits.
+OMITTED_MEMBERS = {
+    "cem_planner": {
+        "SAC": {"policies", "act", "make_eval_policy"},
+        "EnsembleDynamics": {"forward_random_elite", "predict_outcome", "sample_outcome"},
+    }
+}
 SOURCE_SCRIPTS = ("mbpo.py", "p2p_mpc.py")  # the second defines what only the Plan To Predict scripts share
 
 
@@ -35,14 +45,30 @@ def find_definitions(source: str) -> dict[str, slice]:
     return spans
 
 
-def sync_definitions(script: str, source: str) -> str:
+def remove_members(definition: str, names: Collection[str]) -> str:
+    """Return the class `definition` without these methods, and without the assignments to these attributes."""
+    omitted_lines: set[int] = set()
+    for node in ast.walk(ast.parse(definition)):
+        match node:
+            case ast.FunctionDef(name=name, end_lineno=int(end)) if name in names:
+                start = min(part.lineno for part in (node, *node.decorator_list))
+                omitted_lines.update(range(start - 1, end + 1))  # with the blank line above
+            case ast.Assign(targets=[ast.Attribute(attr=name)], end_lineno=int(end)) if name in names:
+                omitted_lines.update(range(node.lineno, end + 1))
+    lines = enumerate(definition.splitlines(keepends=True), start=1)
+    return "".join(line for number, line in lines if number not in omitted_lines)
+
+
+def sync_definitions(script: str, source: str, script_name: str) -> str:
     """Return `script` with the text of `source` for each name that both define."""
     lines = script.splitlines(keepends=True)
     source_lines = source.splitlines(keepends=True)
     source_spans = find_definitions(source)
+    common_names = source_spans.keys() - PER_SCRIPT_NAMES - OWN_NAMES.get(script_name, set())
     for name, span in reversed(find_definitions(script).items()):  # last first, so that earlier spans remain valid
-        if name in source_spans.keys() - PER_SCRIPT_NAMES:
-            lines[span] = source_lines[source_spans[name]]
+        if name in common_names:
+            omitted_members = OMITTED_MEMBERS.get(script_name, {}).get(name, ())
+            lines[span] = [remove_members("".join(source_lines[source_spans[name]]), omitted_members)]
     return "".join(lines)
 
 
@@ -56,7 +82,7 @@ def main(root: Path = ROOT) -> None:
     for name in list_scripts(root):
         path = root / f"{name}.py"
         script = path.read_text(encoding="utf-8")
-        if (updated := sync_definitions(script, source)) != script:
+        if (updated := sync_definitions(script, source, name)) != script:
             path.write_text(updated, encoding="utf-8")
             print(f"updated {path.name}")
 

@@ -33,7 +33,7 @@ class SavedMazeRun:
 
         torch.manual_seed(args.seed)
         round_count = (self.trained.step - args.learning_starts) // args.model_train_frequency + 1
-        literal_args = replace(self.args, disagreement_scale=0, pool_elites=False, vary_noise_scale=False)
+        literal_args = replace(self.args, disagreement_scale=0)
         literal_args.predictor_updates *= round_count
         self.literal_predictor = script.ErrorPredictor(self.trained.model, literal_args)
         self.literal_predictor.fit(*script.split_holdout(self.real_buffer, args))
@@ -53,7 +53,7 @@ class SavedMazeRun:
         """Return the share of rollouts that enter the region, and their mean true error. Only the sampler differs."""
         model = self.trained.model
         agent = self.trained.agent
-        planner = script.Planner(self.trained.error_predictor, script.detect_divergence, agent, self.args)
+        planner = script.Planner(self.trained.error_predictor, script.predict_no_termination, agent, self.args)
         short_planner = replace(planner, args=replace(self.args, num_candidates=4, plan_horizon=3))
         samplers = {
             "MBPO": model.sample_outcome,
@@ -68,7 +68,7 @@ class SavedMazeRun:
         for name, sample_outcome in samplers.items():
             torch.manual_seed(self.args.seed)
             rollouts = script.RolloutGenerator(
-                model, sample_outcome, script.detect_divergence, agent, self.real_buffer, self.args
+                model, sample_outcome, script.predict_no_termination, agent, self.real_buffer, self.args
             )
             states, errors = script.trace_rollouts(rollouts, self.start_obs, length, self.maze)
             metrics[name] = float(self.region.contains_states(states).any(0).float().mean()), float(errors.mean())

@@ -100,8 +100,8 @@ def make_samplers(run: SavedRun, plans: tuple[tuple[int, int], ...], predictor_u
         samplers[f"plan L={count} H={horizon}"] = make_planned_sampler(
             predictor, num_candidates=count, plan_horizon=horizon
         )
-    plain_predictor = fit_predictor(pool_elites=False, vary_noise_scale=False, disagreement_scale=0)
-    samplers["plan with plain samples and real labels"] = make_planned_sampler(plain_predictor)
+    literal_predictor = fit_predictor(disagreement_scale=0, predictor_sees_noise=False)
+    samplers["plan with Algorithm 1's predictor"] = make_planned_sampler(literal_predictor)
     samplers["elite's mean"] = lambda obs, action: run.model.predict_outcome(obs, action)[0]
     samplers["mean of all elites"] = partial(predict_ensemble_mean, run.model)
     return samplers

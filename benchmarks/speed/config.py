@@ -10,6 +10,10 @@ import mbpo
 
 VALIDATION_INTERVAL = 50  # updates between validations in EnsembleDynamics.fit
 NO_EARLY_STOPPING = 10**9  # a value of `model_patience` that no fit reaches
+SIZE_FLAGS = (
+    "learning_starts", "updates_per_step", "policy_frequency", "hidden_size", "ensemble_size", "num_elites",
+    "model_hidden_size", "model_train_frequency", "rollout_batch_size",
+)  # fmt: skip
 
 
 def configure_benchmark(env_id: str, **overrides: Any) -> mbpo.Args:
@@ -19,6 +23,12 @@ def configure_benchmark(env_id: str, **overrides: Any) -> mbpo.Args:
             return mbpo.configure_runtime(mbpo.preset(env_id, **overrides))
     except mbpo.RunError as error:
         sys.exit(f"error: {error}")
+
+
+def get_equal_work_flags(env_id: str) -> dict[str, Any]:
+    """Return MBPO's published sizes, which the baselines can match, and a fixed budget for each fit."""
+    paper_args = mbpo.preset(env_id, paper=True)
+    return {name: getattr(paper_args, name) for name in SIZE_FLAGS} | dict(model_max_updates=600)
 
 
 def make_script_args(script: Any, args: Any, **overrides: Any) -> Any:

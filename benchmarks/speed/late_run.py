@@ -8,9 +8,11 @@ The buffers hold copies of random transitions, and no rollout terminates.
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock
 
 import psutil
 import tyro
@@ -94,10 +96,12 @@ class SyntheticRun:
         """Every evaluation episode is assumed to reach the time limit. This writes a checkpoint to `directory`."""
         spec: Any = self.collector.env.spec
         components = dict(real_buffer=self.real_buffer, agent=self.agent, model=self.model, rollouts=self.rollouts)
+        run = mbpo.Run(replace(self.args, run_dir=directory), components | dict(collector=self.collector))
+        run.writer = Mock()
         return StepCosts(
             step=self.measure_seconds(self.step_env, TIMED_STEP_COUNT, True) / TIMED_STEP_COUNT,
             evaluation=self.measure_seconds(self.step_env, spec.max_episode_steps) * self.args.eval_episodes,
-            checkpoint=self.measure_seconds(mbpo.save_checkpoint, directory, self.args, components),
+            checkpoint=self.measure_seconds(run.save),
         )
 
 
@@ -107,7 +111,7 @@ def print_rows(buffer_size: int, **values: float) -> None:
 
 
 def print_round(costs: RoundCosts, buffer_size: int, args: Any) -> None:
-    fit_seconds = projection.project_budget_fit(costs, buffer_size, args)
+    fit_seconds = projection.project_fit(costs, args)
     length = mbpo.get_rollout_length(buffer_size, args)
     print_rows(
         buffer_size,
@@ -116,7 +120,6 @@ def print_round(costs: RoundCosts, buffer_size: int, args: Any) -> None:
         rollout_length=length,
         rollout_seconds=length * costs.rollout_step,
         round_seconds=fit_seconds + length * costs.rollout_step,
-        fit_seconds_at_7_epochs=projection.project_epoch_fit(costs, buffer_size, args),
     )
 
 
@@ -137,8 +140,6 @@ def print_report(args: Any, timed_updates: int, round_count: int) -> None:
             costs_by_size[last_size] = run.measure_round(last_size, timed_updates)
             print_round(costs_by_size[last_size], last_size, args)
             step_costs = run.measure_steps(Path(directory))
-            budget_hours = projection.project_hours(projection.project_budget_fit, costs_by_size, step_costs, args)
-            epoch_hours = projection.project_hours(projection.project_epoch_fit, costs_by_size, step_costs, args)
             print_rows(
                 last_size,
                 **{f"{name}_seconds": seconds for name, seconds in step_costs._asdict().items()},
@@ -146,16 +147,12 @@ def print_report(args: Any, timed_updates: int, round_count: int) -> None:
                 resident_gb=psutil.Process().memory_info().rss / 1e9,
                 peak_gb=get_peak_gigabytes(),
                 checkpoint_gb=Path(directory, "checkpoint.pt").stat().st_size / 1e9,
-                hours_at_full_budget=budget_hours,
-                hours_at_7_epochs=epoch_hours,
-                hours_ratio=budget_hours / epoch_hours,
+                hours=projection.project_hours(costs_by_size, step_costs, args),
             )
 
 
 def main(env_id: str = "Hopper-v4", timed_updates: int = 200, rounds: int = 1, num_threads: int | None = None) -> None:
-    """Print CSV rows, on Linux. fit_seconds and hours_at_full_budget are for the default fit without early stopping.
-
-    The rows at 7 epochs are for the shortest fit of version 0.4.0, with the same measured cost per update.
+    """Print CSV rows, on Linux. fit_seconds and hours are for the default fit without early stopping.
 
     Args:
         env_id: the task, whose preset gives the sizes

@@ -27,6 +27,7 @@ from benchmarks.speed.config import (
     VALIDATION_INTERVAL,
     configure_benchmark,
     fix_update_count,
+    get_equal_work_flags,
     make_script_args,
     require_baselines,
 )
@@ -180,14 +181,15 @@ def main(
         precision: this project's; the baselines use float32
         rounds: timings per workload
         parts: the parts to time (None: all)
-        baselines: also time mbrl-lib and SBX, which `make speed` installs in .venv-speed
+        baselines: also time mbrl-lib and SBX, which `make speed` installs, and use MBPO's published sizes
     """
     if num_threads and sys.platform == "linux":  # JAX has no thread setting, and uses every core in the affinity mask
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:num_threads])
     if baselines:
         require_baselines()
     baseline_module = import_module("benchmarks.speed.baselines") if baselines else None
-    args = configure_benchmark(env_id, num_threads=num_threads, precision=precision)
+    sizes = get_equal_work_flags(env_id) if baselines else {}
+    args = configure_benchmark(env_id, num_threads=num_threads, precision=precision, **sizes)
     buffer = collect_random_transitions(args)
     all_workloads: Workloads = {}
     for part in parts or PARTS:

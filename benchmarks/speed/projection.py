@@ -1,16 +1,12 @@
 """Project the duration of a whole run of mbpo.py from the measured costs of its parts, in seconds."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import mbpo
 from benchmarks.speed.config import VALIDATION_INTERVAL
-
-VERSION_0_4_MIN_EPOCHS = 7  # one epoch that improves, and six that do not
-VERSION_0_4_MAX_HOLDOUT = 5000
 
 
 class RoundCosts(NamedTuple):
@@ -28,36 +24,23 @@ class StepCosts(NamedTuple):
 
 
 def count_validations(update_count: int) -> int:
-    """A fit validates after each interval, and once more to select the elites."""
-    return math.ceil(update_count / VALIDATION_INTERVAL) + 1
+    """A fit validates at its start, after each interval, and once more to select the elites."""
+    return math.ceil(update_count / VALIDATION_INTERVAL) + 2
 
 
-def project_budget_fit(costs: RoundCosts, buffer_size: int, args: Any) -> float:
+def project_fit(costs: RoundCosts, args: Any) -> float:
     """Return the seconds of the default fit when it uses its whole budget, which is its maximum."""
     validation_rows = count_validations(args.model_max_updates) * costs.holdout_size
     return costs.fit_setup + args.model_max_updates * costs.update + validation_rows * costs.validation_row
 
 
-def project_epoch_fit(costs: RoundCosts, buffer_size: int, args: Any) -> float:
-    """Return the seconds of version 0.4.0's fit when it stops as early as it can, which is its minimum."""
-    holdout_size = min(args.holdout_ratio * buffer_size, VERSION_0_4_MAX_HOLDOUT)
-    update_count = VERSION_0_4_MIN_EPOCHS * math.ceil((buffer_size - holdout_size) / args.model_batch_size)
-    validation_rows = (VERSION_0_4_MIN_EPOCHS + 1) * holdout_size
-    return costs.fit_setup + update_count * costs.update + validation_rows * costs.validation_row
-
-
-def project_hours(
-    project_fit: Callable[[RoundCosts, int, Any], float],
-    costs_by_size: dict[int, RoundCosts],
-    step_costs: StepCosts,
-    args: Any,
-) -> float:
+def project_hours(costs_by_size: dict[int, RoundCosts], step_costs: StepCosts, args: Any) -> float:
     """`costs_by_size` is in increasing order of buffer size, and is interpolated linearly."""
     learning_steps = args.total_timesteps - args.learning_starts
     seconds = learning_steps * (step_costs.step + step_costs.evaluation / args.eval_frequency)
     columns = np.transpose(list(costs_by_size.values()))
     for global_step in range(args.learning_starts, args.total_timesteps + 1, args.model_train_frequency):
         costs = RoundCosts(*(float(np.interp(global_step, list(costs_by_size), column)) for column in columns))
-        seconds += project_fit(costs, global_step, args)
+        seconds += project_fit(costs, args)
         seconds += costs.rollout_step * mbpo.get_rollout_length(global_step, args)
     return seconds * (1 + step_costs.checkpoint / args.checkpoint_seconds) / 3600

@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 import tyro
 
-from benchmarks.speed.config import NO_EARLY_STOPPING, configure_benchmark, require_baselines
+from benchmarks.speed.config import NO_EARLY_STOPPING, configure_benchmark, get_equal_work_flags, require_baselines
 from benchmarks.speed.probe import WORK_COUNTERS, Phase
 from benchmarks.speed.timing import format_header, summarize_ratios
 from benchmarks.speed.worker import BASELINE, run_implementation
@@ -108,7 +108,7 @@ def main(
     The median, minimum and maximum are over the rounds. Fits use their whole budget, and rollouts have length 1.
 
     Args:
-        env_id: the task, whose preset gives the sizes
+        env_id: the task, for which MBPO's published sizes are used
         steps: environment steps after the warm-up, a multiple of the preset's --model-train-frequency
         num_threads: CPU threads (None: torch's default)
         precision: the scripts'; mbrl-lib uses float32
@@ -117,10 +117,12 @@ def main(
     """
     if BASELINE in implementations:
         require_baselines()
-    args = configure_benchmark(env_id, num_threads=num_threads, precision=precision, compile=False)
+    sizes = get_equal_work_flags(env_id)
+    args = configure_benchmark(env_id, num_threads=num_threads, precision=precision, compile=False, **sizes)
     if steps < 0 or steps % args.model_train_frequency:
         sys.exit(f"error: --steps must be a non-negative multiple of {args.model_train_frequency}, but is {steps}")
     flags = dict(
+        sizes,
         total_timesteps=args.learning_starts + steps,
         rollout_schedule=(0, 1, 1, 1),
         model_patience=NO_EARLY_STOPPING,

@@ -14,7 +14,7 @@ from benchmarks.speed.timing import Workload
 
 def make_agent_updater(agent: Any, real_buffer: Any, model_buffer: Any, args: Any) -> Callable[[], object]:
     """Return the function with which `train` makes one step's SAC updates, including the sampling of their batches."""
-    update_agent = mbpo.capture_cuda_graph(partial(mbpo.update_agent, agent, real_buffer, model_buffer, args), args)
+    update_agent = mbpo.capture_cuda_graph(partial(agent.update, real_buffer, model_buffer, args.real_ratio), args)
     for _ in range(4 if args.cuda else 0):  # the fourth call captures the graph
         update_agent()
     return update_agent
