@@ -181,7 +181,7 @@ class Args:
     model_peak_lr_ratio: PositiveFloat | None = 5.0
     """over --model-max-updates, the learning rate warms up, and decays to 0 from this multiple of --model-lr"""
     model_nll_beta: Fraction = 0.0
-    """weight each term of the likelihood by its variance to this power, which fits the mean faster (paper: 0)"""
+    """weight each term of the likelihood by its variance to this power and, unless 0, limit outliers (paper: 0)"""
     model_batch_size: PositiveInt = 256
     """transitions per batch, for each member"""
     bootstrap: bool = False
@@ -495,9 +495,6 @@ class SAC(nn.Module):
         return critic_metrics | actor_metrics
 
 
-# --- Dynamics model ---
-
-
 def split_holdout(buffer: ReplayBuffer, args: Args, block_size: int = 1) -> tuple[Transitions, Transitions]:
     """Return the training and holdout sets. A stable holdout has only recent rows, which then move to training."""
     indices = torch.arange(buffer.size, device=buffer.device)
@@ -542,8 +539,11 @@ class EnsembleDynamics(nn.Module):
 
     def compute_loss(self, mean: Tensor, log_var: Tensor, targets: Tensor) -> Tensor:
         """Return twice the Gaussian negative log-likelihood per dimension, summed over members, plus regularisers."""
+        squares = (mean - targets) ** 2 * (-log_var).exp()
         weights = (self.args.model_nll_beta * log_var.detach()).exp()  # beta-NLL (Seitzer et al., 2022)
-        nll = (weights / weights.mean() * ((mean - targets) ** 2 * (-log_var).exp() + log_var)).mean((1, 2)).sum()
+        # Beyond 20 standard deviations, a residual acts as in Huber's loss. One collision could ruin the model.
+        outlier_weights = (20 / squares.detach().sqrt()).clamp(max=1) if self.args.model_nll_beta else 1
+        nll = (outlier_weights * weights / weights.mean() * (squares + log_var)).mean((1, 2)).sum()
         layers = zip(self.args.model_weight_decay, self.net.weights, strict=True)
         weight_penalty = sum(decay / 2 * (weight**2).sum() for decay, weight in layers)
         return nll + weight_penalty + 0.01 * (self.max_log_var - self.min_log_var).relu().mean(0).sum()
@@ -552,9 +552,9 @@ class EnsembleDynamics(nn.Module):
         return self.optimizer.minimize(self.compute_loss(*self(inputs), targets))
 
     @torch.no_grad()
-    def compute_member_errors(self, data: Transitions) -> Tensor:
+    def compute_errors(self, data: Transitions) -> Tensor:
         mean, _ = self(self.make_inputs(data.obs, data.action))
-        return ((mean - self.outcome_scaler(data.outcome)) ** 2).mean((1, 2))
+        return ((mean - self.outcome_scaler(data.outcome)) ** 2).mean(2)  # [members, rows]
 
     @torch.no_grad()
     def fit_scalers(self, data: Transitions) -> None:
@@ -567,7 +567,7 @@ class EnsembleDynamics(nn.Module):
             self.net.weights[-1][..., : len(gain)].div_(gain)
 
     def select_elites(self, holdout: Transitions) -> dict[str, Tensor]:
-        errors, indices = self.compute_member_errors(holdout).topk(self.args.num_elites, largest=False)
+        errors, indices = self.compute_errors(holdout).mean(1).topk(self.args.num_elites, largest=False)
         self.elite_indices.copy_(indices)
         metrics = dict(holdout_error=errors.mean(), max_log_var=self.max_log_var, min_log_var=self.min_log_var)
         return {f"model/{name}": value.detach().mean() for name, value in metrics.items()}
@@ -584,7 +584,7 @@ class EnsembleDynamics(nn.Module):
         max_updates = min(args.model_max_updates or math.inf, (args.model_max_epochs or math.inf) * epoch_size)
         validation_interval = 50 if args.model_max_updates else epoch_size
         # Large steps would erase what an accurate model has learned, so the rate follows the remaining error.
-        base_lr = args.model_lr * min(10 * self.compute_member_errors(holdout).mean().sqrt().item(), 1)
+        base_lr = args.model_lr * min(20 * self.compute_errors(holdout).mean(0).median().sqrt().item(), 1)
         params = [param.detach() for param in self.optimizer.params]  # each [members, ...]
         best_params = deepcopy(params)
         best_errors = torch.full((args.ensemble_size,), math.inf, device=inputs.device)
@@ -597,7 +597,7 @@ class EnsembleDynamics(nn.Module):
             rows = member_rows.gather(1, indices)
             loss = self.compiled_update(inputs[rows], targets[rows])
             if update % validation_interval == 0 or update == max_updates:
-                errors = self.compute_member_errors(holdout)
+                errors = self.compute_errors(holdout).mean(1)
                 improved = errors < best_errors * (1 - args.model_min_improvement)
                 best_errors = errors.where(improved, best_errors)
                 for best_param, param in zip(best_params, params, strict=True):

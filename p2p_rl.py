@@ -168,7 +168,7 @@ class Args:
     model_peak_lr_ratio: PositiveFloat | None = 5.0
     """over --model-max-updates, the learning rate warms up, and decays to 0 from this multiple of --model-lr"""
     model_nll_beta: Fraction = 0.5
-    """weight each term of the likelihood by its variance to this power, which fits the mean faster (paper: 0)"""
+    """weight each term of the likelihood by its variance to this power and, unless 0, limit outliers (paper: 0)"""
     model_batch_size: PositiveInt = 256
     """transitions per batch, for each member"""
     bootstrap: bool = False
@@ -205,6 +205,8 @@ class Args:
     """run MBPO's fit before those updates (off: they are the ensemble's only training)"""
     bc_alpha: NonNegativeFloat = 2.0
     """TD3+BC's weight on the normalised RL loss, relative to behaviour cloning (0: likelihood only)"""
+    cloning_loss: Literal["likelihood", "error"] = "likelihood"
+    """behaviour cloning term: MBPO's loss, or Algorithm 2's -r^m, beside which the RL loss has a large effect"""
     model_gamma: Annotated[float, Field(ge=0, lt=1)] = 0.99
     """discount factor of the model MDP, for its critics and DualDICE"""
     model_actor_lr: PositiveFloat = 3e-4
@@ -269,8 +271,9 @@ PRESETS["InvertedPendulum"].update(dice_start_step=1500)
 PRESETS["InvertedDoublePendulum"] = dict(PENDULUM, dice_start_step=1500, model_updates=50)
 PRESETS["Hopper"].update(model_updates=50)
 PRESETS["HalfCheetah"] = dict(LOCOMOTION, model_updates=50)
-PAPER_SETTINGS.update(likelihood_fit=False, critic_on_samples=False, dice_penalty=0.0, dice_warmup_updates=100_000)
-PAPER_SETTINGS.update(dice_updates_per_step=2, dice_lr=1e-4, dice_batch_size=1024, dice_hidden_size=256)
+PAPER_SETTINGS.update(likelihood_fit=False, critic_on_samples=False, dice_penalty=0.0, cloning_loss="error")
+PAPER_SETTINGS.update(dice_warmup_updates=100_000, dice_updates_per_step=2, dice_lr=1e-4)
+PAPER_SETTINGS.update(dice_batch_size=1024, dice_hidden_size=256)
 
 
 class Transitions(NamedTuple):
@@ -529,9 +532,6 @@ class SAC(nn.Module):
         return critic_metrics | actor_metrics
 
 
-# --- Dynamics model ---
-
-
 def split_holdout(buffer: ReplayBuffer, args: Args, block_size: int = 1) -> tuple[Transitions, Transitions]:
     """Return the training and holdout sets. A stable holdout has only recent rows, which then move to training."""
     indices = torch.arange(buffer.size, device=buffer.device)
@@ -576,8 +576,11 @@ class EnsembleDynamics(nn.Module):
 
     def compute_loss(self, mean: Tensor, log_var: Tensor, targets: Tensor) -> Tensor:
         """Return twice the Gaussian negative log-likelihood per dimension, summed over members, plus regularisers."""
+        squares = (mean - targets) ** 2 * (-log_var).exp()
         weights = (self.args.model_nll_beta * log_var.detach()).exp()  # beta-NLL (Seitzer et al., 2022)
-        nll = (weights / weights.mean() * ((mean - targets) ** 2 * (-log_var).exp() + log_var)).mean((1, 2)).sum()
+        # Beyond 20 standard deviations, a residual acts as in Huber's loss. One collision could ruin the model.
+        outlier_weights = (20 / squares.detach().sqrt()).clamp(max=1) if self.args.model_nll_beta else 1
+        nll = (outlier_weights * weights / weights.mean() * (squares + log_var)).mean((1, 2)).sum()
         layers = zip(self.args.model_weight_decay, self.net.weights, strict=True)
         weight_penalty = sum(decay / 2 * (weight**2).sum() for decay, weight in layers)
         return nll + weight_penalty + 0.01 * (self.max_log_var - self.min_log_var).relu().mean(0).sum()
@@ -586,9 +589,9 @@ class EnsembleDynamics(nn.Module):
         return self.optimizer.minimize(self.compute_loss(*self(inputs), targets))
 
     @torch.no_grad()
-    def compute_member_errors(self, data: Transitions) -> Tensor:
+    def compute_errors(self, data: Transitions) -> Tensor:
         mean, _ = self(self.make_inputs(data.obs, data.action))
-        return ((mean - self.outcome_scaler(data.outcome)) ** 2).mean((1, 2))
+        return ((mean - self.outcome_scaler(data.outcome)) ** 2).mean(2)  # [members, rows]
 
     @torch.no_grad()
     def fit_scalers(self, data: Transitions) -> None:
@@ -601,7 +604,7 @@ class EnsembleDynamics(nn.Module):
             self.net.weights[-1][..., : len(gain)].div_(gain)
 
     def select_elites(self, holdout: Transitions) -> dict[str, Tensor]:
-        errors, indices = self.compute_member_errors(holdout).topk(self.args.num_elites, largest=False)
+        errors, indices = self.compute_errors(holdout).mean(1).topk(self.args.num_elites, largest=False)
         self.elite_indices.copy_(indices)
         metrics = dict(holdout_error=errors.mean(), max_log_var=self.max_log_var, min_log_var=self.min_log_var)
         return {f"model/{name}": value.detach().mean() for name, value in metrics.items()}
@@ -618,7 +621,7 @@ class EnsembleDynamics(nn.Module):
         max_updates = min(args.model_max_updates or math.inf, (args.model_max_epochs or math.inf) * epoch_size)
         validation_interval = 50 if args.model_max_updates else epoch_size
         # Large steps would erase what an accurate model has learned, so the rate follows the remaining error.
-        base_lr = args.model_lr * min(10 * self.compute_member_errors(holdout).mean().sqrt().item(), 1)
+        base_lr = args.model_lr * min(20 * self.compute_errors(holdout).mean(0).median().sqrt().item(), 1)
         params = [param.detach() for param in self.optimizer.params]  # each [members, ...]
         best_params = deepcopy(params)
         best_errors = torch.full((args.ensemble_size,), math.inf, device=inputs.device)
@@ -631,7 +634,7 @@ class EnsembleDynamics(nn.Module):
             rows = member_rows.gather(1, indices)
             loss = self.compiled_update(inputs[rows], targets[rows])
             if update % validation_interval == 0 or update == max_updates:
-                errors = self.compute_member_errors(holdout)
+                errors = self.compute_errors(holdout).mean(1)
                 improved = errors < best_errors * (1 - args.model_min_improvement)
                 best_errors = errors.where(improved, best_errors)
                 for best_param, param in zip(best_params, params, strict=True):
@@ -787,21 +790,36 @@ class ModelSAC(nn.Module):
         qf_loss, qf_values = self.critics.update(model_state, model_action, td_target)
         return {"model/qf_loss": qf_loss, "model/qf_values": qf_values}
 
-    def update_actors(self, model_state: Tensor, real_model_action: Tensor, zeta: Tensor) -> dict[str, Tensor]:
-        """Each member has its own batch: the arguments are [members, rows, ...]."""
-        mean, log_var = self.mdp.model(model_state)
+    def compute_actor_terms(self, model_state: Tensor, real_model_action: Tensor, zeta: Tensor) -> dict[str, Tensor]:
+        """Each member has its own batch: the arguments are [members, rows, ...]. The losses are sums over members."""
+        model = self.mdp.model
+        mean, log_var = model(model_state)
         model_action, log_prob = sample_gaussian(mean, log_var)
         q_values = self.critics(model_state.flatten(0, 1), model_action.flatten(0, 1)).view_as(zeta)
-        alpha = self.temperature()
         rl_weight = self.args.bc_alpha / q_values.detach().abs().mean()  # TD3+BC's lambda
-        rl_loss = rl_weight * (zeta * (alpha * log_prob - q_values)).mean(1).sum()
-        bc_loss = self.mdp.model.compute_loss(mean, log_var, real_model_action)
-        self.actor_optimizer.minimize(rl_loss + bc_loss)
-        self.temperature.update(-log_prob.detach().mean())
+        rl_loss = rl_weight * (zeta * (self.temperature() * log_prob - q_values)).mean(1).sum()
+        if self.args.cloning_loss == "likelihood":
+            bc_loss = model.compute_loss(mean, log_var, real_model_action)
+        else:
+            bc_loss = compute_error_norm(model.outcome_scaler.std * (model_action - real_model_action)).mean(1).sum()
+        return {"rl_loss": rl_loss, "bc_loss": bc_loss, "lambda": rl_weight, "entropy": -log_prob.mean()}
+
+    def update_actors(self, *batch: Tensor) -> dict[str, Tensor]:
+        alpha = self.temperature()
+        terms = self.compute_actor_terms(*batch)
+        self.actor_optimizer.minimize(terms["rl_loss"] + terms["bc_loss"])
+        self.temperature.update(terms["entropy"].detach())
         with torch.no_grad():  # behaviour cloning can hold the entropy below its target, and alpha would then diverge
             self.temperature.log_alpha.clamp_(max=math.log(self.args.model_alpha))
-        metrics = {"rl_loss": rl_loss / len(zeta), "bc_loss": bc_loss / len(zeta), "lambda": rl_weight, "alpha": alpha}
-        return {f"model/{name}": value.detach() for name, value in metrics.items()}
+        metrics = {name: terms[name] / self.args.ensemble_size for name in ("rl_loss", "bc_loss")}
+        return {f"model/{name}": value.detach() for name, value in (terms | metrics | {"alpha": alpha}).items()}
+
+    def compute_gradient_norms(self, *batch: Tensor) -> dict[str, Tensor]:
+        """Return each loss's gradient norm, which shows the balance of the two."""
+        terms = self.compute_actor_terms(*batch)
+        compute_gradients = partial(torch.autograd.grad, inputs=self.actor_optimizer.params, retain_graph=True)
+        gradients = {name: compute_gradients(terms[f"{name}_loss"]) for name in ("rl", "bc")}
+        return {f"model/{name}_gradient_norm": nn.utils.get_total_norm(grads) for name, grads in gradients.items()}
 
     @torch.no_grad()
     def compute_sample_error(self, data: Transitions) -> Tensor:
@@ -815,6 +833,7 @@ class ModelSAC(nn.Module):
             metrics |= self.compiled_update_critics(*sample_rows(data, args.model_batch_size))
             indices = torch.randint(len(zeta), (args.ensemble_size, args.model_batch_size), device=zeta.device)
             metrics |= self.compiled_update_actors(model_state[indices], model_action[indices], zeta[indices])
+        metrics |= self.compute_gradient_norms(model_state[indices], model_action[indices], zeta[indices])
         metrics |= self.mdp.model.select_elites(holdout)
         metrics["model/error_after_rl"] = self.compute_sample_error(holdout)
         zeta_statistics = dict(mean=zeta.mean(), std=zeta.std(correction=0), ess=zeta.mean() ** 2 / (zeta**2).mean())

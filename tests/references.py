@@ -111,7 +111,9 @@ class ReferenceEnsemble:
         for index, member in enumerate(self.members):
             for group, decay in zip(member.optimizer.param_groups, [*self.args.model_weight_decay, 0], strict=True):
                 group["weight_decay"] = decay
-            loss = -2 * (weights[index] * gaussians[index].log_prob(targets[index])).mean()
+            deviations = ((targets[index] - gaussians[index].mean) / gaussians[index].stddev).abs().detach()
+            huber_weights = 20 / deviations.clamp(min=20) if self.args.model_nll_beta else 1
+            loss = -2 * (huber_weights * weights[index] * gaussians[index].log_prob(targets[index])).mean()
             loss += 0.01 * (member.max_log_var.sum() - member.min_log_var.sum()) / len(self.members)
             step_optimizer(member.optimizer, loss + extra_losses[index] if extra_losses else loss)
 

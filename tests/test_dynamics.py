@@ -41,6 +41,7 @@ def test_update_matches_reference(settings, beta):
     for _ in range(20):
         inputs = torch.randn(7, 13, 14)
         targets = torch.randn(7, 13, 12)
+        targets[:, 0] *= 50  # outliers
         model.update(inputs, targets)
         reference.update(reference.predict_gaussians(inputs), targets)
     reference.assert_matches(model)
@@ -86,7 +87,7 @@ def test_members_have_distinct_batches_and_weights():
 
 def test_only_best_members_are_used():
     model, holdout, metrics = fit_model(make_random_transitions(mbpo, 200))
-    errors = model.compute_member_errors(holdout)
+    errors = model.compute_errors(holdout).mean(1)
     assert model.elite_indices.tolist() == errors.argsort()[:5].tolist()
     assert metrics["model/holdout_error"] == pytest.approx(errors[model.elite_indices].mean())
     torch.manual_seed(1)
@@ -122,9 +123,9 @@ def test_early_stopping_restores_best_weights(max_updates, max_epochs, expected_
 
     def get_next_errors(holdout):
         weight_history.append(model.net.weights[0].detach().clone())
-        return torch.tensor(next(errors))
+        return torch.tensor(next(errors))[:, None]
 
-    model.compute_member_errors = get_next_errors
+    model.compute_errors = get_next_errors
     assert model.fit(make_random_transitions(mbpo, 30), None)["model/epochs"] == expected_updates / 3
     assert torch.equal(model.net.weights[0], torch.stack([weight_history[2][0], weight_history[3][1]]))
 
@@ -150,9 +151,9 @@ def test_fit_respects_update_and_epoch_limits(row_count, max_updates, max_epochs
 
     def record_validation(holdout):
         validations.append(model.compiled_update.call_count)
-        return torch.full([7], 0.5 ** len(validations))
+        return torch.full([7, 1], 0.5 ** len(validations))
 
-    model.compute_member_errors = record_validation
+    model.compute_errors = record_validation
     metrics = model.fit(make_random_transitions(mbpo, row_count), None)
     assert validations == [0, *expected_validations]
     assert metrics["model/epochs"] == pytest.approx(expected_validations[-1] * 13 / row_count)
@@ -167,7 +168,7 @@ ANNEALED_RATES = [min(fraction / 0.15, 1) * (1 - fraction) * 5e-3 for fraction i
     [
         (dict(model_max_updates=20, compile=True), 0.5, ANNEALED_RATES),
         (dict(model_max_updates=200, model_max_epochs=2), 0.5, ANNEALED_RATES),
-        (dict(model_max_updates=20), 0.02**2, [0.2 * rate for rate in ANNEALED_RATES]),
+        (dict(model_max_updates=20), 0.01**2, [0.2 * rate for rate in ANNEALED_RATES]),
         (dict(model_max_updates=20, model_peak_lr_ratio=None), 0.02**2, [1e-3] * 20),
         (dict(model_max_updates=None, model_max_epochs=2), 0.02**2, [1e-3] * 20),
     ],
@@ -176,7 +177,7 @@ def test_each_budgeted_fit_warms_up_and_anneals(settings, holdout_error, expecte
     """With a constant gradient, Adam's step equals its learning rate. An epoch has 10 updates."""
     model = mbpo.EnsembleDynamics(11, 3, make_tiny_args(mbpo, **settings))
     model.compute_loss = lambda *_: sum(param.sum() for param in model.optimizer.params)
-    model.compute_member_errors = lambda holdout: torch.full([7], holdout_error)
+    model.compute_errors = lambda holdout: torch.full([7, 1], holdout_error)
     compiled_update = model.compiled_update
     steps = []
 
@@ -213,6 +214,19 @@ def test_refitted_scalers_preserve_predictions():
         means.append(model.outcome_scaler.inverse_transform(model(model.make_inputs(data.obs, data.action))[0]))
         assert model.input_scaler.std[0].item() == pytest.approx(gain * data.obs[:, 0].std(correction=0).item())
     torch.testing.assert_close(means[1:], means[:1] * 2)
+
+
+def test_one_outlier_does_not_ruin_a_refit():
+    """One row of a linear system becomes an outlier. Every flag but the sizes has its default."""
+    args = mbpo.preset("Pendulum-v1", compile=False, cuda=False, model_hidden_size=32, ensemble_size=2, num_elites=2)
+    data = make_random_transitions(mbpo, 1000, 2, 1)
+    data = data._replace(reward=data.action[:, 0], next_obs=data.obs + 0.1 * data.obs.flip(1))
+    holdout = data.select(slice(500, None))
+    model = mbpo.EnsembleDynamics(2, 1, args)
+    for _ in range(3):
+        model.fit(data.select(slice(500)), holdout)
+    data.next_obs[0] += 0.7
+    assert model.fit(data.select(slice(500)), holdout)["model/holdout_error"] < 1e-3
 
 
 def test_second_fit_improves_every_member():

@@ -35,7 +35,7 @@ def test_critics_match_exact_policy_evaluation(critic_on_samples):
     terminated = torch.tensor([[0, 0], [0, 0], [0, 1]]).bool()
     policy = torch.tensor([[0.1, 0.9], [0.8, 0.2], [0.5, 0.5]])
     log_var = -8.0
-    settings = dict(model_gamma=0.7, model_alpha=0.05, model_q_lr=1e-3, tau=0.05, hidden_size=32)
+    settings = dict(model_gamma=0.7, model_alpha=0.05, tau=0.05, hidden_size=32)
     args = make_tiny_args(p2p_rl, critic_on_samples=critic_on_samples, **settings)
 
     def predict_gaussian(inputs):
@@ -91,6 +91,22 @@ def test_actor_update_matches_reference(bc_alpha):
     reference.assert_matches(model)
 
 
+def test_error_cloning_has_the_value_and_gradient_of_a_distance():
+    """With no noise, the loss is |r - r'| + ||s' - s''|| in the task's units. Only the output bias has a gradient."""
+    args = make_tiny_args(p2p_rl, cloning_loss="error", bc_alpha=0.0, ensemble_size=1, num_elites=1)
+    model = p2p_rl.EnsembleDynamics(2, 1, args)
+    for param in model.net.parameters():
+        param.data.zero_()
+    model.net.biases[-1].data[..., 3:] = -99
+    model.min_log_var.data.fill_(-60)
+    model.outcome_scaler.std.fill_(2)
+    batch = torch.zeros(1, 5, 3), torch.tensor([1.0, 3, 4]).expand(1, 5, 3), torch.ones(1, 5)
+    model_sac = make_model_sac(model, None, args)
+    expected_norms = {"model/rl_gradient_norm": 0, "model/bc_gradient_norm": 2 * math.sqrt(2)}
+    assert model_sac.compute_gradient_norms(*batch) == pytest.approx(expected_norms)
+    assert model_sac.update_actors(*batch)["model/bc_loss"] == pytest.approx(2 * (1 + 5))
+
+
 def test_rl_loss_reduces_multi_step_error():
     """The task is a random walk whose reward is noisy for s > 0. The best one-step fit has no drift."""
     settings = dict(ensemble_size=2, num_elites=2, model_hidden_size=32, hidden_size=32, model_batch_size=128)
@@ -136,7 +152,7 @@ def test_losses_are_logged(likelihood_fit):
     p2p_rl.train(make_tiny_args(p2p_rl, run_dir="run", likelihood_fit=likelihood_fit))
     scalars = read_scalars("run")
     assert ("model/epochs" in scalars) == likelihood_fit
-    for tag in "rl_loss", "bc_loss", "lambda", "qf_values", "error_after_rl":
+    for tag in "rl_loss", "bc_loss", "lambda", "qf_values", "error_after_rl", "rl_gradient_norm", "bc_gradient_norm":
         assert list(scalars[f"model/{tag}"]) == [41, 61, 81]
 
 
@@ -145,7 +161,7 @@ def test_holdout_error_is_that_of_the_rollout_model():
     p2p_rl.train(args)
     _, holdout = p2p_rl.split_holdout(make_buffer(p2p_rl, read_real_rows(p2p_rl, "run")), args)
     model = p2p_rl.Trained("run", gym.make("Hopper-v4"), cuda=False).model
-    expected = model.compute_member_errors(holdout)[model.elite_indices].mean().item()
+    expected = model.compute_errors(holdout)[model.elite_indices].mean().item()
     assert read_scalars("run")["model/holdout_error"] == pytest.approx({41: expected})
 
 

@@ -71,7 +71,7 @@ class SyntheticRun:
         """Grow the real buffer. Separate a fit's costs by timing fits of 1 and of `update_count` updates."""
         workloads.fill_buffer(self.real_buffer, self.transitions, buffer_size)
         _, holdout = mbpo.split_holdout(self.real_buffer, self.args)
-        validation = min(self.measure_seconds(self.model.compute_member_errors, holdout) for _ in range(3))
+        validation = min(self.measure_seconds(self.model.compute_errors, holdout) for _ in range(3))
         short_fit = self.measure_seconds(self.fit_model, 1) - projection.count_validations(1) * validation
         long_fit = self.measure_seconds(self.fit_model, update_count)
         long_fit -= projection.count_validations(update_count) * validation

@@ -75,7 +75,7 @@ def train_script(script: Any, args: Any, probe: Probe) -> None:
         networks = build_networks(*inputs)
         model = networks["model"]
         model.compiled_update = probe.count_work(model.compiled_update, "ensemble_updates")
-        model.compute_member_errors = probe.count_work(model.compute_member_errors, "validation_rows", count_rows)
+        model.compute_errors = probe.count_work(model.compute_errors, "validation_rows", count_rows)
         return networks
 
     def split_and_report(*inputs: Any) -> Any:
