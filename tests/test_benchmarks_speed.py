@@ -1,6 +1,7 @@
 """The speed benchmarks, without their baselines, which need another environment."""
 
 import csv
+import sys
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import mbpo
 import p2p_mpc
 import p2p_rl
 from benchmarks.common import collect_random_transitions
-from benchmarks.speed import late_run, parts, projection, scaling, whole_run
+from benchmarks.speed import late_run, parts, projection, scaling, time_to_return, whole_run
 from benchmarks.speed.config import VALIDATION_INTERVAL, fix_update_count
 from benchmarks.speed.probe import Phase, Probe, train_script
 from tests.helpers import get_tiny_settings, make_tiny_args
@@ -122,3 +123,13 @@ def test_scaling_multiplies_flops(quantity, tiny_presets):
         workload = scaling.QUANTITIES[quantity](args, collect_random_transitions(args), factor)
         flops.append(parts.count_matmul_flops(workload))
     assert flops[1] / flops[0] == pytest.approx(2, rel=0.2)
+
+
+@pytest.mark.parametrize(("target_return", "expected_steps"), [(50, 20), (100, None)])
+def test_time_to_return_stops_at_first_evaluation_above_target(target_return, expected_steps):
+    """The process outlives the first target, and ends before the second."""
+    rows = "step,eval_return\n10,49\n20,50\n30,99\n40"
+    sleep_seconds = 600 if expected_steps else 0
+    code = f"import pathlib, time; pathlib.Path('progress.csv').write_text({rows!r}); time.sleep({sleep_seconds})"
+    steps, _ = time_to_return.time_command([sys.executable, "-c", code], Path("progress.csv"), target_return)
+    assert steps == expected_steps
