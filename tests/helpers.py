@@ -1,6 +1,7 @@
 import csv
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
@@ -120,6 +121,24 @@ def train_until_interrupted(script, args, step, signal_number=signal.SIGTERM):
         patch.setattr(script.Run, "iterate_steps", iterate_and_interrupt)
         script.train(args)
     return exit_info.value.code
+
+
+def train_until_return(script, args, target_return):
+    """Return the evaluations' returns, up to the first that reaches `target_return`."""
+    evaluate_policy = script.evaluate_policy
+    returns = []
+
+    def evaluate_and_stop(*inputs):
+        metrics = evaluate_policy(*inputs)
+        returns.append(metrics["eval/return"])
+        if returns[-1] >= target_return:
+            sys.exit()
+        return metrics
+
+    with pytest.MonkeyPatch.context() as patch, suppress(SystemExit):
+        patch.setattr(script, "evaluate_policy", evaluate_and_stop)
+        script.train(args)
+    return returns
 
 
 def read_rows(buffer_state):

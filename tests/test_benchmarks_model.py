@@ -10,7 +10,7 @@ from matplotlib.image import imread
 import mbpo
 import p2p_rl
 from benchmarks.common import collect_random_transitions
-from benchmarks.model import plot_losses, plot_rollout_error, rollout_error
+from benchmarks.model import plot_losses, plot_rollout_error, rl_term, rollout_error
 from p2p_utils.events import read_scalars
 from tests.helpers import CPU, make_tiny_args
 
@@ -35,6 +35,14 @@ def test_rollout_error_is_lower_without_noise(variant, capsys):
     assert len(set(errors.values())) == 5
     assert max(errors["elite's mean"], errors["mean of all elites"]) < errors["sample"]
     assert {row["script"] for row in rows} == {variant.__name__}
+
+
+def test_rl_term_has_a_gradient_only_with_bc_alpha(capsys):
+    mbpo.train(make_tiny_args(mbpo, "InvertedPendulum-v4", run_dir="run", total_timesteps=41))
+    capsys.readouterr()
+    rl_term.main(Path("run"), length=1, rollouts=5, critic_updates=1)
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert [float(row["gradient_ratio"]) > 0 for row in rows] == [bc_alpha > 0 for _, bc_alpha in rl_term.SETTINGS]
 
 
 def test_error_changes_are_paired_by_seed(capsys):

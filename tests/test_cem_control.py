@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import cem_planner
 from cem_planner import Controller, EnsembleDynamics, ParticleDynamics, TerminationModel, TrajectoryScorer
-from tests.helpers import make_tiny_args, read_eval_returns, read_scalars
+from tests.helpers import make_tiny_args, read_scalars, train_until_return
 
 
 def make_dynamics(compute_next_obs, compute_reward):
@@ -209,8 +209,9 @@ def test_terminal_value_learns_known_return(reward_scale):
 
 
 def test_planner_learns_inverted_pendulum():
-    settings = dict(learning_starts=300, total_timesteps=300, eval_frequency=150, model_max_updates=300, plan_horizon=8)
-    settings |= dict(model_hidden_size=32, model_batch_size=32, population_size=64, terminal_value=False)
-    cem_planner.train(make_tiny_args(cem_planner, "InvertedPendulum-v4", run_dir="run", **settings))
-    untrained_return, trained_return = read_eval_returns("run")
-    assert untrained_return < 30 < trained_return
+    """Only the sizes differ from the defaults."""
+    settings = dict(hidden_size=32, batch_size=64, model_hidden_size=32, max_episode_steps=300)
+    settings |= dict(compile=False, cuda=False, total_timesteps=2000, eval_frequency=125, eval_episodes=1)
+    returns = train_until_return(cem_planner, cem_planner.preset("InvertedPendulum-v4", **settings), 300)
+    assert returns[0] < 50
+    assert returns[-1] == 300

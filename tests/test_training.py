@@ -12,6 +12,7 @@ from tests.helpers import (
     read_eval_returns,
     read_progress,
     read_scalars,
+    train_until_return,
 )
 
 
@@ -26,16 +27,12 @@ def test_result_depends_on_seed_not_eval_frequency(any_script):
 
 
 def test_policy_learns_inverted_pendulum(variant):
-    settings = dict(hidden_size=32, model_hidden_size=32, batch_size=64, model_batch_size=64, rollout_batch_size=2000)
-    settings |= dict(learning_starts=300, total_timesteps=500, model_train_frequency=100, model_max_epochs=40)
-    settings |= dict(updates_per_step=9, policy_lr=3e-3, q_lr=3e-3, model_lr=3e-3, eval_frequency=250, eval_episodes=3)
-    returns = []
-    for seed in 1, 2, 3:  # single runs of this length earn between 30 and 190
-        variant.train(make_tiny_args(variant, "InvertedPendulum-v4", run_dir=f"run{seed}", seed=seed, **settings))
-        returns.append(read_eval_returns(f"run{seed}"))
-    untrained_return, trained_return = np.median(returns, 0)
-    assert untrained_return < 30
-    assert trained_return > 45
+    """Only the sizes differ from the defaults."""
+    settings = dict(hidden_size=64, batch_size=128, model_hidden_size=32, model_batch_size=64, rollout_batch_size=2000)
+    settings |= dict(compile=False, cuda=False, total_timesteps=2500, eval_frequency=100, eval_episodes=1)
+    returns = train_until_return(variant, variant.preset("InvertedPendulum-v4", **settings), 500)
+    assert returns[0] < 30
+    assert returns[-1] >= 500
 
 
 def test_paper_settings_run(variant):

@@ -81,6 +81,11 @@ class SavedRun:
         self.real_buffer = p2p_mpc.ReplayBuffer(self.args.buffer_size, *dims, torch.device("cpu"))
         self.real_buffer.load_state_dict(state["real_buffer"])
 
+    def make_generator(self, sample_outcome: Sampler) -> p2p_mpc.RolloutGenerator:
+        return p2p_mpc.RolloutGenerator(
+            self.model, sample_outcome, self.termination, self.agent, self.real_buffer, self.args
+        )
+
 
 def make_samplers(run: SavedRun, plans: tuple[tuple[int, int], ...], predictor_updates: int) -> dict[str, Sampler]:
     """Fit new error predictors, and return the samplers by their names in the CSV files."""
@@ -144,10 +149,7 @@ def main(
     print("rollouts,depth,rows,unstable_rows,true_error,env_id,script,seed")
     for name, sample_outcome in samplers.items():
         torch.manual_seed(args.seed)
-        generator = p2p_mpc.RolloutGenerator(
-            run.model, sample_outcome, run.termination, run.agent, run.real_buffer, args
-        )
-        errors_by_depth = measure_errors(generator, start_obs, length, simulator)
+        errors_by_depth = measure_errors(run.make_generator(sample_outcome), start_obs, length, simulator)
         for depth, errors in [*enumerate(errors_by_depth, start=1), ("all", torch.cat(errors_by_depth))]:
             statistics = len(errors), int(errors.isnan().sum()), f"{errors.nanmean():.4f}"
             print(name, depth, *statistics, args.env_id, run.script_name, args.seed, sep=",")
