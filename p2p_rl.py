@@ -141,7 +141,7 @@ class Args:
     q_lr: PositiveFloat = 1e-3
     """learning rate of the critics"""
     q_scale: PositiveFloat = 10.0
-    """multiplier of the critics' output, with which they reach large values sooner"""
+    """multiplier of the critics' output, which speeds up the growth of the Q-values"""
     alpha: PositiveFloat = 0.1
     """initial SAC temperature"""
     autotune: bool = True
@@ -166,7 +166,7 @@ class Args:
     model_lr: PositiveFloat = 1e-3
     """learning rate of the ensemble"""
     model_peak_lr_ratio: PositiveFloat | None = 5.0
-    """over --model-max-updates, the learning rate warms up, and decays to 0 from this multiple of --model-lr"""
+    """a budgeted fit warms up, and decays to 0 from this multiple of --model-lr, or less if its error is low"""
     model_nll_beta: Fraction = 0.5
     """weight each term of the likelihood by its variance to this power and, unless 0, limit outliers (paper: 0)"""
     model_batch_size: PositiveInt = 256
@@ -242,10 +242,10 @@ LOCOMOTION: dict[str, Any] = dict(total_timesteps=100_000, learning_starts=1000,
 LARGE: dict[str, Any] = dict(LOCOMOTION, obs_dims="auto", policy_lr=5e-4, q_lr=5e-4, q_scale=3.0, model_max_updates=400)
 PRESETS: dict[str, dict[str, Any]] = {
     "InvertedPendulum": dict(PENDULUM, target_entropy=-0.05),
-    "InvertedDoublePendulum": PENDULUM,
+    "InvertedDoublePendulum": dict(PENDULUM),
     "Hopper": dict(LOCOMOTION, target_entropy=-1.0),
-    "Walker2d": LOCOMOTION,
-    "HalfCheetah": LOCOMOTION,
+    "Walker2d": dict(LOCOMOTION),
+    "HalfCheetah": dict(LOCOMOTION),
     "Ant": dict(LARGE, rollout_batch_size=40_000, rollout_schedule=(0, 1, 1, 1)),
     "Humanoid": dict(LARGE, target_entropy=-2.0),
 }
@@ -257,20 +257,20 @@ PAPER_SETTINGS: dict[str, Any] = dict(
     bootstrap=True, max_holdout=5000, stable_holdout=False, scale_targets=False, rollout_batch_size=100_000,
     rollout_schedule=(0, 1, 1, 1),
 )  # fmt: skip
-WALKER: dict[str, Any] = dict(total_timesteps=300_000, learning_starts=5000, updates_per_step=20)
-WIDE: dict[str, Any] = dict(WALKER, model_hidden_size=400, model_train_frequency=1000, rollout_retain_steps=5000)
+LONG_RUN: dict[str, Any] = dict(total_timesteps=300_000, learning_starts=5000, updates_per_step=20)
+WIDE: dict[str, Any] = dict(LONG_RUN, model_hidden_size=400, model_train_frequency=1000, rollout_retain_steps=5000)
 PAPER_PRESETS: dict[str, dict[str, Any]] = {
     "InvertedDoublePendulum": dict(updates_per_step=20),
-    "Hopper": dict(WALKER, total_timesteps=125_000, rollout_schedule=(20_000, 150_000, 1, 15)),
-    "Walker2d": WALKER,
-    "HalfCheetah": dict(WALKER, total_timesteps=400_000, updates_per_step=40),
-    "Ant": dict(WALKER, rollout_schedule=(20_000, 100_000, 1, 25)),
+    "Hopper": dict(LONG_RUN, total_timesteps=125_000, rollout_schedule=(20_000, 150_000, 1, 15)),
+    "Walker2d": dict(LONG_RUN),
+    "HalfCheetah": dict(LONG_RUN, total_timesteps=400_000, updates_per_step=40),
+    "Ant": dict(LONG_RUN, rollout_schedule=(20_000, 100_000, 1, 25)),
     "Humanoid": dict(WIDE, rollout_schedule=(20_000, 300_000, 1, 25)),
 }
 PRESETS["InvertedPendulum"].update(dice_start_step=1500)
-PRESETS["InvertedDoublePendulum"] = dict(PENDULUM, dice_start_step=1500, model_updates=50)
+PRESETS["InvertedDoublePendulum"].update(dice_start_step=1500, model_updates=50)
 PRESETS["Hopper"].update(model_updates=50)
-PRESETS["HalfCheetah"] = dict(LOCOMOTION, model_updates=50)
+PRESETS["HalfCheetah"].update(model_updates=50)
 PAPER_SETTINGS.update(likelihood_fit=False, critic_on_samples=False, dice_penalty=0.0, cloning_loss="error")
 PAPER_SETTINGS.update(dice_warmup_updates=100_000, dice_updates_per_step=2, dice_lr=1e-4)
 PAPER_SETTINGS.update(dice_batch_size=1024, dice_hidden_size=256)
@@ -405,11 +405,11 @@ class StandardScaler(nn.Module):
         self.std = nn.Buffer(torch.ones(dim))
 
     def fit(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `gain` and `shift`: the old output is gain * new output + shift, unless its scale was far off."""
+        """Return `gain` and `shift`: the old output is gain * new output + shift, in each dimension that was fitted."""
         std, mean = torch.std_mean(x, 0, correction=0)
         gain = std / self.std
         shift = (mean - self.mean) / self.std
-        was_fitted = (self.std != 1) & (gain.log().abs() < 2)
+        was_fitted = (self.std != 1) & (self.std > 1e-6 * mean.abs()) & (gain.log().abs() < 2)
         self.mean.copy_(mean)
         self.std.copy_(std)
         return gain.where(was_fitted, 1), shift.where(was_fitted, 0)
@@ -578,7 +578,7 @@ class EnsembleDynamics(nn.Module):
         """Return twice the Gaussian negative log-likelihood per dimension, summed over members, plus regularisers."""
         squares = (mean - targets) ** 2 * (-log_var).exp()
         weights = (self.args.model_nll_beta * log_var.detach()).exp()  # beta-NLL (Seitzer et al., 2022)
-        # Beyond 20 standard deviations, a residual acts as in Huber's loss. One collision could ruin the model.
+        # Beyond 20 standard deviations, a residual acts as in Huber's loss, so no outlier dominates Adam's moments.
         outlier_weights = (20 / squares.detach().sqrt()).clamp(max=1) if self.args.model_nll_beta else 1
         nll = (outlier_weights * weights / weights.mean() * (squares + log_var)).mean((1, 2)).sum()
         layers = zip(self.args.model_weight_decay, self.net.weights, strict=True)
@@ -620,7 +620,7 @@ class EnsembleDynamics(nn.Module):
         epoch_size = math.ceil(len(inputs) / args.model_batch_size)  # in updates
         max_updates = min(args.model_max_updates or math.inf, (args.model_max_epochs or math.inf) * epoch_size)
         validation_interval = 50 if args.model_max_updates else epoch_size
-        # Large steps would erase what an accurate model has learned, so the rate follows the remaining error.
+        # Large steps raise the error of a converged model, so the rate falls once the median error is under 1 / 20.
         base_lr = args.model_lr * min(20 * self.compute_errors(holdout).mean(0).median().sqrt().item(), 1)
         params = [param.detach() for param in self.optimizer.params]  # each [members, ...]
         best_params = deepcopy(params)
@@ -766,7 +766,7 @@ class ModelSAC(nn.Module):
         super().__init__()
         self.mdp = mdp
         self.args = args
-        self.critics = SoftQNetworks(mdp.input_dim, args.model_q_lr, args)
+        self.critics = SoftQNetworks(mdp.input_dim, args.model_q_lr, replace(args, q_scale=1.0))
         self.temperature = Temperature(args.model_alpha, args.model_target_entropy, args)
         self.actor_optimizer = Adam(mdp.model.optimizer.params, args.model_actor_lr)
         self.compiled_update_critics = compile_function(self.update_critics, args)
@@ -980,7 +980,7 @@ def train(args: Args) -> SAC:
     return agent
 
 
-# --- Termination, the environment and compilation. The algorithm ends above; the rest is in every script ---
+# --- Termination, the environment and compilation. The algorithm ends above ---
 
 # Map next observations [rows, obs_dim] to `terminated` [rows]. Any other task uses a classifier.
 TERMINATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -1144,13 +1144,13 @@ def make_env(args: Args) -> NormalizedEnv:
 
 
 def are_instances_independent(args: Args) -> bool:
-    """Return whether two instances, used in turn, give equal observations. Those of one simulator or robot do not."""
+    """Return whether two instances with one seed take equal steps. They differ if they share a simulator or a robot."""
     make_second_env = explain_errors("if only one instance can be open, add --single-env", Exception)(make_env)
     with make_env(args) as first_env, make_second_env(args) as second_env:
         for env in first_env, second_env:
             env.reset(seed=seed_global_rngs(args.seed) % 2**31)
         step = isolate_rng(args, ENV_STREAM)(NormalizedEnv.step)
-        return np.array_equal(*(step(env, np.full(env.action_dim, 0.5))[0] for env in (first_env, second_env)))
+        return np.array_equal(*(step(env, np.ones(env.action_dim, np.float32))[0] for env in (first_env, second_env)))
 
 
 class Collector:
@@ -1357,13 +1357,13 @@ def configure_runtime(args: Args) -> Args:
 
 # --- Checkpoints, the run directory and the command line ---
 
-# A resumed run takes these flags from its new command. It keeps the others, of which only MUTABLE_FLAGS may change.
+# A resumed run takes these from its new command, except --paper's precision. Of the others, MUTABLE_FLAGS may change.
 RUNTIME_FLAGS = {
     "cuda", "compile", "precision", "num_threads", "run_dir", "resume", "checkpoint_seconds", "evaluate",
     "capture_video", "track", "wandb_project_name", "wandb_entity",
 }  # fmt: skip
 MUTABLE_FLAGS = {"total_timesteps", "exp_name", "eval_episodes", "eval_frequency", "learn_termination", "single_env"}
-# The values that a run had if its checkpoint is older than the flag.
+# The values that a run had if its checkpoint is older than the flag. A deleted flag stays here, and is ignored.
 IMPLICIT_FLAGS: dict[str, Any] = dict(scale_rewards=False, model_nll_beta=0, model_max_updates=None)
 IMPLICIT_FLAGS.update(model_peak_lr_ratio=None, policy_frequency=1, q_scale=1)
 # The names in a checkpoint of format 1, and their current equivalents.
@@ -1404,7 +1404,7 @@ def read_checkpoint(run_dir: Path) -> tuple[Args, dict[str, Any]]:
 def load_components(state: dict[str, Any], components: dict[str, Any], env: NormalizedEnv) -> None:
     saved_spaces = state["run"].get("spaces", env.spaces)
     require(saved_spaces == env.spaces, f"the run's spaces had {saved_spaces}, but the environment's have {env.spaces}")
-    for name in components.keys() - {"collector"}:  # it replays the loaded transitions instead
+    for name in sorted(components.keys() - {"collector"}):  # the collector replays the loaded transitions instead
         with explain_errors(f"the checkpoint's `{name}` does not match the script", RuntimeError, KeyError):
             components[name].load_state_dict(components[name].state_dict() | state[name])  # new entries keep defaults
 
@@ -1459,9 +1459,7 @@ class Run:
                 self.save()
             self.write_tables()  # this and `purge_step` discard what was logged after the checkpoint
             self.write_configuration(is_resuming)
-            torch._dynamo.on_compile_start(lambda _: self.progress_bar.display("compiling"))
-            torch._dynamo.on_compile_end(lambda _: self.progress_bar.unpause() or self.progress_bar.refresh())
-            stack.callback(torch._dynamo.callback_handler.clear)
+            stack.callback(torch._dynamo.callback_handler.clear)  # `iterate_steps` adds callbacks
             try:
                 yield self
             except Exception as error:
@@ -1504,11 +1502,13 @@ class Run:
                 print("The script has changed since this run was saved.", file=sys.stderr)
 
     def iterate_steps(self) -> Iterator[int]:
-        """The warm-up has its own bar, because its speed would distort the estimate of the remaining time."""
+        """The estimate of the remaining time omits compilation, and the warm-up, which has its own bar."""
+        torch._dynamo.on_compile_start(lambda _: self.progress_bar.display("compiling"))
+        torch._dynamo.on_compile_end(lambda _: self.progress_bar.unpause() or self.progress_bar.refresh())
         total = self.args.total_timesteps
         for description, last_step in ("warm-up", min(self.args.learning_starts, total)), ("training", total):
             steps = range(self.global_step + 1, last_step + 1)
-            options: Any = dict(initial=self.global_step, smoothing=0, miniters=1, disable=not steps)
+            options: Any = dict(initial=self.global_step, smoothing=0, miniters=1) if steps else dict(disable=True)
             self.progress_bar = tqdm(steps, description, last_step, **options)
             for step in self.progress_bar:
                 self.save_if_due()
@@ -1582,7 +1582,7 @@ class Run:
                 self.wandb_run.log({tag: value, "global_step": self.global_step})
 
     def log_evaluation(self, make_policy: Callable[[], Callable]) -> None:
-        """Evaluate in a new instance of the environment, which leaves the state of the training instance unchanged."""
+        """Unless --single-env is set, evaluate in a new instance, which leaves the training instance unchanged."""
         # If the environment fails now, this step is saved as complete, unless it would leave no final evaluation.
         self.completed_steps = min(self.global_step, self.args.total_timesteps - 1)
         with nullcontext(self.collector.env) if self.args.single_env else make_env(self.args) as env:

@@ -138,7 +138,7 @@ def test_open_loop_errors_compound_within_segments():
 
 def test_horizon_is_measured_with_the_planner_dynamics(monkeypatch):
     """These dynamics predict no change, so their relative error is 1 at every horizon."""
-    monkeypatch.setattr(ParticleDynamics, "forward", lambda self, obs, action: F.pad(0 * obs, (1, 0)))
+    monkeypatch.setattr(ParticleDynamics, "forward", lambda self, obs, action, **_: F.pad(0 * obs, (1, 0)))
     cem_planner.train(make_tiny_args(cem_planner, "Pendulum-v1", run_dir="run", total_timesteps=41))
     errors = [values[41] for tag, values in read_scalars("run").items() if tag.startswith("open_loop_error/")]
     assert errors == pytest.approx([1] * 5)

@@ -35,7 +35,7 @@ def test_critics_match_exact_policy_evaluation(critic_on_samples):
     terminated = torch.tensor([[0, 0], [0, 0], [0, 1]]).bool()
     policy = torch.tensor([[0.1, 0.9], [0.8, 0.2], [0.5, 0.5]])
     log_var = -8.0
-    settings = dict(model_gamma=0.7, model_alpha=0.05, tau=0.05, hidden_size=32)
+    settings = dict(model_gamma=0.7, model_alpha=0.05, model_q_lr=1e-3, tau=0.05, hidden_size=32)
     args = make_tiny_args(p2p_rl, critic_on_samples=critic_on_samples, **settings)
 
     def predict_gaussian(inputs):
@@ -81,7 +81,7 @@ def test_actor_update_matches_reference(bc_alpha):
         noise = torch.randn(7, 13, 12)
         actions = [gaussian.mean + gaussian.stddev * noise[index] for index, gaussian in enumerate(gaussians)]
         pairs = [torch.cat(pair, 1) for pair in zip(states, actions, strict=True)]
-        q_values = [args.q_scale * torch.min(*(critic(pair)[:, 0] for critic in critics)) for pair in pairs]
+        q_values = [torch.min(*(critic(pair)[:, 0] for critic in critics)) for pair in pairs]
         rl_weight = bc_alpha / torch.stack(q_values).abs().mean().item()
         rl_losses = []
         for index, gaussian in enumerate(gaussians):
