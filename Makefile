@@ -7,7 +7,7 @@ SPEED_BIN := .venv-speed/bin
 .PHONY: run test lint pytest sync speed gpu-check
 
 run: .venv/installed
-	$(BIN)/python p2p_mpc.py --env-id InvertedPendulum-v4 --total-timesteps 4000 --hidden-size 128 --model-hidden-size 64
+	$(BIN)/python p2p_mpc.py --env-id InvertedPendulum-v4 --total-timesteps 2500
 
 test: .venv/installed
 	$(MAKE) -j 2 lint pytest

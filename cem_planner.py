@@ -182,11 +182,11 @@ class Args:
     scale_rewards: bool = True
     """divide SAC's rewards by their root mean square"""
 
-    ensemble_size: PositiveInt = 5
+    ensemble_size: PositiveInt = 7
     """number of ensemble members"""
     num_elites: PositiveInt = 5
     """number of members, those with the lowest holdout error, used in plans"""
-    model_hidden_size: PositiveInt = 128
+    model_hidden_size: PositiveInt = 200
     """width of a member's hidden layers"""
     model_weight_decay: Annotated[tuple[Fraction, ...], Field(min_length=2)] = (2.5e-5, 5e-5, 7.5e-5, 7.5e-5, 1e-4)
     """weight decay per layer; the number of values sets the depth"""
@@ -202,7 +202,7 @@ class Args:
     """train each member on its own bootstrap sample of the transitions"""
     model_train_frequency: PositiveInt = 250
     """environment steps between model fits"""
-    model_max_updates: PositiveInt | None = 300
+    model_max_updates: PositiveInt | None = 600
     """maximum updates per fit, with a validation every 50 (paper: None, with a validation every epoch)"""
     model_max_epochs: PositiveInt | None = None
     """maximum epochs per fit"""
@@ -235,7 +235,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "Humanoid": dict(obs_dims="auto"),
 }
 PAPER_SETTINGS: dict[str, Any] = dict(
-    precision="float32", scale_targets=False, model_hidden_size=200, model_nll_beta=0.0,
+    precision="float32", scale_targets=False, model_hidden_size=200, ensemble_size=5, model_nll_beta=0.0,
     model_max_updates=None, max_holdout=5000, stable_holdout=False, terminal_value=False, plan_horizon=30,
     num_particles=20, population_size=400, elite_fraction=0.1, cem_iterations=5, noise_beta=0.0, keep_fraction=0.0,
     population_decay=1.0, scale_rewards=False, model_peak_lr_ratio=None, bootstrap=True,
@@ -1233,7 +1233,7 @@ def configure_runtime(args: Args) -> Args:
     # Earlier runs' graphs count towards the recompile limit. This also loads Triton, which segfaults after Mesa.
     torch.compiler.reset()
     with explain_errors("torch cannot use this GPU, so add --no-cuda", RuntimeError):
-        torch.ones(1, device=get_device(args)).neg().item()
+        torch.ones(1, device=get_device(args))  # launches a kernel
     if args.precision == "auto":
         has_bfloat16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
         if args.cuda:

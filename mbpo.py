@@ -1093,7 +1093,7 @@ def configure_runtime(args: Args) -> Args:
     # Earlier runs' graphs count towards the recompile limit. This also loads Triton, which segfaults after Mesa.
     torch.compiler.reset()
     with explain_errors("torch cannot use this GPU, so add --no-cuda", RuntimeError):
-        torch.ones(1, device=get_device(args)).neg().item()
+        torch.ones(1, device=get_device(args))  # launches a kernel
     if args.precision == "auto":
         has_bfloat16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
         if args.cuda:

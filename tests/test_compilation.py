@@ -183,7 +183,8 @@ def compare_replay_with_eager(script, monkeypatch, **settings):
 
 def test_graph_replay_matches_eager(script, monkeypatch):
     """A captured Python value, a replaced tensor, reused noise or an overwritten output would change the weights."""
-    replay_counts = compare_replay_with_eager(script, monkeypatch, model_train_frequency=7)  # replays after later fits
+    settings = dict(model_train_frequency=7, updates_per_step=3)  # replays after later fits, and of the inner graphs
+    replay_counts = compare_replay_with_eager(script, monkeypatch, **settings)
     assert min(map(min, replay_counts.values())) >= 2
 
 
