@@ -225,7 +225,7 @@ class Args:
     """DualDICE updates before its first round"""
     dice_updates_per_step: PositiveInt = 1
     """DualDICE updates per environment step, made once per round"""
-    dice_lr: PositiveFloat = 3e-4
+    dice_lr: PositiveFloat = 1e-4
     """learning rate of DualDICE's networks nu and zeta"""
     dice_batch_size: Annotated[int, Field(gt=0, le=100_000)] = 256
     """transitions per DualDICE batch"""
@@ -272,8 +272,7 @@ PRESETS["InvertedDoublePendulum"].update(dice_start_step=1500, model_updates=50)
 PRESETS["Hopper"].update(model_updates=50)
 PRESETS["HalfCheetah"].update(model_updates=50)
 PAPER_SETTINGS.update(likelihood_fit=False, critic_on_samples=False, dice_penalty=0.0, cloning_loss="error")
-PAPER_SETTINGS.update(dice_warmup_updates=100_000, dice_updates_per_step=2, dice_lr=1e-4)
-PAPER_SETTINGS.update(dice_batch_size=1024, dice_hidden_size=256)
+PAPER_SETTINGS.update(dice_warmup_updates=100_000, dice_updates_per_step=2, dice_batch_size=1024, dice_hidden_size=256)
 
 
 class Transitions(NamedTuple):

@@ -110,7 +110,7 @@ def test_update_schedule(monkeypatch):
 
     monkeypatch.setattr(p2p_rl.DualDICE, "update", record_update)
     p2p_rl.train(make_tiny_args(p2p_rl, "InvertedPendulum-v4", run_dir="run"))
-    assert len(initial_obs_batches) == 7 + 2 * (2 * 20)  # the warm-up, then 2 updates per step in 2 rounds
+    assert len(initial_obs_batches) == 7 + 2 * 20  # the warm-up, then 1 update per step in 2 rounds
     assert torch.cat(initial_obs_batches).abs().max() <= 0.01  # only initial states are this close to upright
     scalars = read_scalars("run")
     assert [std > 0 for std in scalars["dice/zeta_std"].values()] == [False, True, True]
