@@ -543,7 +543,7 @@ class EnsembleDynamics(nn.Module):
         return nll + weight_penalty + 0.01 * (self.max_log_var - self.min_log_var).relu().mean(0).sum()
 
     def update(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        return self.optimizer.minimize(self.compute_loss(*self(inputs), targets))
+        return self.optimizer.minimize(self.compute_loss(*self.forward(inputs), targets))
 
     @torch.no_grad()
     def compute_errors(self, data: Transitions) -> Tensor:
@@ -1014,7 +1014,7 @@ class NormalizedEnv(gym.ObservationWrapper):
         obs, reward, terminated, truncated, info = super().step(self.rescale_action(action))
         reward = np.asarray(reward).astype(float)
         require(reward.size == 1 and np.isfinite(reward), "the reward must be one finite number")
-        success = np.ravel(info.get("is_success", info.get("success")))
+        success = np.ravel(info.get("is_success", info.get("success", ())))
         info = {"success": float(success[0])} if success.tolist() in ([0], [1]) else {}
         return obs, reward.item(), bool(terminated), bool(truncated), info
 
@@ -1044,11 +1044,11 @@ def make_env(args: Args) -> NormalizedEnv:
 def are_instances_independent(args: Args) -> bool:
     """Return whether two instances with one seed take equal steps. They differ if they share a simulator or a robot."""
     make_second_env = explain_errors("if only one instance can be open, add --single-env", Exception)(make_env)
-    with make_env(args) as first_env, make_second_env(args) as second_env:
-        for env in first_env, second_env:
+    with make_env(args) as first, make_second_env(args) as second:
+        for env in first, second:
             env.reset(seed=seed_global_rngs(args.seed) % 2**31)
-        step = isolate_rng(args, ENV_STREAM)(NormalizedEnv.step)
-        return np.array_equal(*(step(env, np.ones(env.action_dim, np.float32))[0] for env in (first_env, second_env)))
+        steps = [isolate_rng(args, ENV_STREAM)(env.step)(np.ones(env.action_dim, "float32")) for env in (first, second)]
+    return np.array_equal(steps[0][0], steps[1][0])
 
 
 class Collector:

@@ -51,7 +51,7 @@ def remove_members(definition: str, names: Collection[str]) -> str:
     for node in ast.walk(ast.parse(definition)):
         match node:
             case ast.FunctionDef(name=name, end_lineno=int(end)) if name in names:
-                start = min(part.lineno for part in (node, *node.decorator_list))
+                start = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
                 omitted_lines.update(range(start - 1, end + 1))  # with the blank line above
             case ast.Assign(targets=[ast.Attribute(attr=name)], end_lineno=int(end)) if name in names:
                 omitted_lines.update(range(node.lineno, end + 1))
