@@ -72,7 +72,7 @@ def main(
     paths: tuple[Path, ...],
     /,
     output: Path = Path("model_error.png"),
-    samplers: tuple[str, ...] = (BASELINE, "plan L=4 H=3", "plan L=16 H=3", "elite's mean", "mean of all elites"),
+    samplers: tuple[str, ...] = (BASELINE, "plan with Algorithm 1's predictor", "plan L=4 H=3", "mean of all elites"),
 ) -> None:
     """Print a Markdown table of every sampler. The baseline, "sample", is MBPO's rollout.
 
