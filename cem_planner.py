@@ -271,7 +271,8 @@ class ReplayBuffer:
         self.added_count = 0
         self.counts = torch.zeros(2, dtype=torch.long, device=device)  # size and added_count, for CUDA graphs
         empty = partial(torch.empty, capacity, device=device)
-        self.storage = Transitions(empty(obs_dim), empty(action_dim), empty(), empty(obs_dim), empty(dtype=torch.bool))
+        columns = empty(obs_dim), empty(action_dim), empty(), empty(obs_dim), empty(dtype=torch.bool)
+        self.storage = Transitions(*columns, *(empty() for _ in Transitions._field_defaults))  # an added float column
 
     def add(self, transitions: Transitions) -> None:
         row_count = len(transitions.obs)
@@ -458,14 +459,14 @@ class SAC(nn.Module):
         return pre_tanh.tanh(), log_prob.sum(-1)
 
     def update_critics(self, *batch: Tensor) -> dict[str, Tensor]:
-        obs, action, reward, next_obs, terminated = batch
+        data = Transitions(*batch)
         reward_limit = 1000 if self.args.scale_rewards else math.inf  # a new reward can far exceed the fitted scale
-        reward = (reward / self.reward_scale).clamp(-reward_limit, reward_limit)
+        reward = (data.reward / self.reward_scale).clamp(-reward_limit, reward_limit)
         with torch.no_grad():
-            next_action, next_log_prob = self.get_action(next_obs)
-            next_q = self.critics(self.scaler(next_obs), next_action, use_target=True)
-            td_target = reward + self.args.gamma * ~terminated * (next_q - self.temperature() * next_log_prob)
-        qf_loss, qf_values = self.critics.update(self.scaler(obs), action, td_target)
+            next_action, next_log_prob = self.get_action(data.next_obs)
+            next_q = self.critics(self.scaler(data.next_obs), next_action, use_target=True)
+            td_target = reward + self.args.gamma * ~data.terminated * (next_q - self.temperature() * next_log_prob)
+        qf_loss, qf_values = self.critics.update(self.scaler(data.obs), data.action, td_target)
         return {"losses/qf_loss": qf_loss, "losses/qf_values": qf_values}
 
     def update_actor(self, obs: Tensor) -> dict[str, Tensor]:

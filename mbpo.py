@@ -146,11 +146,11 @@ class Args:
     target_entropy: FiniteFloat | None = None
     """in nats, for actions in [-1, 1] (None: -action_dim / 2)"""
     critic_layer_norm: bool = True
-    """LayerNorm in the critics (paper: off)"""
+    """LayerNorm in the critics (MBPO: off)"""
     scale_observations: bool = True
-    """standardise the observations of the actor and the critics (paper: off)"""
+    """standardise the observations of the actor and the critics (MBPO: off)"""
     scale_rewards: bool = True
-    """divide SAC's rewards by their root mean square (paper: off)"""
+    """divide SAC's rewards by their root mean square (MBPO: off)"""
 
     ensemble_size: PositiveInt = 4
     """number of ensemble members"""
@@ -165,7 +165,7 @@ class Args:
     model_peak_lr_ratio: PositiveFloat | None = 5.0
     """a budgeted fit warms up, and decays to 0 from this multiple of --model-lr, or less if its error is low"""
     model_nll_beta: Fraction = 0.5
-    """weight each term of the likelihood by its variance to this power and, unless 0, limit outliers (paper: 0)"""
+    """weight each term of the likelihood by its variance to this power and, unless 0, limit outliers (MBPO: 0)"""
     model_batch_size: PositiveInt = 256
     """transitions per batch, for each member"""
     bootstrap: bool = False
@@ -173,7 +173,7 @@ class Args:
     model_train_frequency: PositiveInt = 250
     """environment steps between rounds of model fitting and rollouts"""
     model_max_updates: PositiveInt | None = 250
-    """maximum updates per fit, with a validation every 50 (paper: None, with a validation every epoch)"""
+    """maximum updates per fit, with a validation every 50 (MBPO: None, with a validation every epoch)"""
     model_max_epochs: PositiveInt | None = None
     """maximum epochs per fit"""
     model_patience: NonNegativeInt = 5
@@ -183,11 +183,11 @@ class Args:
     holdout_ratio: Annotated[float, Field(gt=0, le=0.5)] = 0.2
     """fraction of the recent transitions in the holdout set"""
     max_holdout: PositiveInt = 1000
-    """approximate maximum size of the holdout set (paper: 5,000)"""
+    """approximate maximum size of the holdout set (MBPO: 5,000)"""
     stable_holdout: bool = True
-    """hold out only recent transitions that no fit has trained on (paper: off)"""
+    """hold out only recent transitions that no fit has trained on (MBPO: off)"""
     scale_targets: bool = True
-    """standardise the ensemble's targets, and preserve its predictions when the scales change (paper: off)"""
+    """standardise the ensemble's targets, and preserve its predictions when the scales change (MBPO: off)"""
 
     rollout_batch_size: PositiveInt = 20_000
     """rollouts per round"""
@@ -257,7 +257,8 @@ class ReplayBuffer:
         self.added_count = 0
         self.counts = torch.zeros(2, dtype=torch.long, device=device)  # size and added_count, for CUDA graphs
         empty = partial(torch.empty, capacity, device=device)
-        self.storage = Transitions(empty(obs_dim), empty(action_dim), empty(), empty(obs_dim), empty(dtype=torch.bool))
+        columns = empty(obs_dim), empty(action_dim), empty(), empty(obs_dim), empty(dtype=torch.bool)
+        self.storage = Transitions(*columns, *(empty() for _ in Transitions._field_defaults))  # an added float column
 
     def add(self, transitions: Transitions) -> None:
         row_count = len(transitions.obs)
@@ -454,14 +455,14 @@ class SAC(nn.Module):
         return partial(self.act, deterministic=True)
 
     def update_critics(self, *batch: Tensor) -> dict[str, Tensor]:
-        obs, action, reward, next_obs, terminated = batch
+        data = Transitions(*batch)
         reward_limit = 1000 if self.args.scale_rewards else math.inf  # a new reward can far exceed the fitted scale
-        reward = (reward / self.reward_scale).clamp(-reward_limit, reward_limit)
+        reward = (data.reward / self.reward_scale).clamp(-reward_limit, reward_limit)
         with torch.no_grad():
-            next_action, next_log_prob = self.get_action(next_obs)
-            next_q = self.critics(self.scaler(next_obs), next_action, use_target=True)
-            td_target = reward + self.args.gamma * ~terminated * (next_q - self.temperature() * next_log_prob)
-        qf_loss, qf_values = self.critics.update(self.scaler(obs), action, td_target)
+            next_action, next_log_prob = self.get_action(data.next_obs)
+            next_q = self.critics(self.scaler(data.next_obs), next_action, use_target=True)
+            td_target = reward + self.args.gamma * ~data.terminated * (next_q - self.temperature() * next_log_prob)
+        qf_loss, qf_values = self.critics.update(self.scaler(data.obs), data.action, td_target)
         return {"losses/qf_loss": qf_loss, "losses/qf_values": qf_values}
 
     def update_actor(self, obs: Tensor) -> dict[str, Tensor]:
@@ -601,12 +602,11 @@ class EnsembleDynamics(nn.Module):
 
     def forward_random_elite(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Evaluate each row with one random elite: shuffle, split into equal groups, evaluate, unshuffle."""
-        row_count = len(inputs)
-        padded_count = math.ceil(row_count / self.args.num_elites) * self.args.num_elites
+        padded_count = math.ceil(len(inputs) / self.args.num_elites) * self.args.num_elites
         permutation = torch.rand(padded_count, device=inputs.device).argsort()
-        groups = inputs[permutation % row_count].view(self.args.num_elites, -1, inputs.shape[-1])
+        groups = inputs[permutation % len(inputs)].view(self.args.num_elites, -1, inputs.shape[-1])
         mean, log_var = self(groups, self.elite_indices)
-        inverse = permutation.scatter(0, permutation, torch.arange(padded_count, device=inputs.device))[:row_count]
+        inverse = permutation.scatter(0, permutation, torch.arange(padded_count, device=inputs.device))[: len(inputs)]
         return mean.flatten(0, 1)[inverse], log_var.flatten(0, 1)[inverse]
 
     def predict_outcome(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:

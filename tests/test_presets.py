@@ -49,12 +49,13 @@ def test_paper_flag_applies_paper_settings(parse_flags, any_script):
 
 
 def test_paper_settings_match_help(any_script):
-    """A flag whose help says "(paper: VALUE" has that value under --paper."""
+    """Under --paper, "(paper: VALUE" in a flag's help holds, as does "(MBPO: VALUE" outside DHMBPO."""
     flags = asdict(any_script.preset("Pendulum-v1", paper=True))
-    source = inspect.getsource(any_script.Args)
-    documented_values = re.findall(r'^ +(\w+): .*\n +""".*\(paper: (off|None|[\d,]*\d)', source, re.MULTILINE)
+    source_names = "paper" if any_script.__name__ == "dhmbpo" else "paper|MBPO"
+    pattern = rf'^ +(\w+): .*\n +""".*\((?:{source_names}): (off|None|[\d,]*\d)'
+    documented_values = re.findall(pattern, inspect.getsource(any_script.Args), re.MULTILINE)
     expected = {name: literal_eval(text.replace("off", "False").replace(",", "")) for name, text in documented_values}
-    assert "model_nll_beta" in expected
+    assert "model_nll_beta" in expected or source_names == "paper"
     assert {name: flags[name] for name in expected} == expected
 
 
