@@ -16,7 +16,7 @@ from tools.sync import ROOT, list_scripts
 
 SCRIPTS = list_scripts(ROOT)
 AGENTS = [name for name in SCRIPTS if name != "maze_uncertainty"]  # the scripts that accept any environment
-VARIANTS = ["mbpo", "p2p_mpc", "p2p_rl"]  # the agents that train a policy on rollouts
+VARIANTS = ["mbpo", "p2p_mpc", "p2p_rl", "dhmbpo"]  # the agents that train a policy on rollouts
 CPU = torch.device("cpu")
 
 # Every size is prime, so none divides another. A run has three rounds of rollouts, of lengths 1, 2 and 3.
@@ -43,6 +43,7 @@ TINY_SETTINGS = dict(
     rollout_retain_steps=40,
     num_candidates=3,
     plan_horizon=2,
+    value_horizon=2,
     predictor_updates=5,
     model_updates=3,
     dice_start_step=61,

@@ -17,7 +17,8 @@ OMITTED_MEMBERS = {
     "cem_planner": {
         "SAC": {"policies", "act", "make_eval_policy"},
         "EnsembleDynamics": {"forward_random_elite", "predict_outcome", "sample_outcome"},
-    }
+    },
+    "dhmbpo": {"SAC": {"compiled_update_critics", "compiled_update_actor", "update_critics", "update_actor", "update"}},
 }
 SOURCE_SCRIPTS = ("mbpo.py", "p2p_mpc.py")  # the second defines what only the Plan To Predict scripts share
 
