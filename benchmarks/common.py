@@ -35,18 +35,7 @@ def get_dims(buffer: Any) -> tuple[int, int]:
     return buffer.storage.obs.shape[1], buffer.storage.action.shape[1]
 
 
-def predict_ensemble_mean(model: Any, obs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-    """Return the mean outcome of all the elites, with no noise: a cheap rival of planning."""
-    means, _ = model(model.make_inputs(obs, action), model.elite_indices)
-    return model.outcome_scaler.inverse_transform(means.mean(0))
-
-
 def write_csv(path: Path, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "w", newline="", encoding="utf-8") as file:
         csv.writer(file, lineterminator="\n").writerows([header, *rows])
-
-
-def format_markdown_table(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -1,1 +1,1 @@
-"""Commands that work on any script or run directory: `p2p-sweep` and `p2p-plot`. No script imports this package."""
+"""Commands that work on any script or run directory: sweep, plot and diagnose. No script imports this package."""

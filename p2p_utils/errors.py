@@ -1,6 +1,8 @@
-"""The error type and the diagnostics that both commands share."""
+"""The error type and the diagnostics that the commands share."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class UsageError(Exception):
@@ -9,3 +11,11 @@ class UsageError(Exception):
 
 def print_notice(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def exit_on_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        sys.exit(f"error: {error}")

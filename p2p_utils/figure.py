@@ -11,20 +11,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from p2p_utils import published
 from p2p_utils.curves import RETURN_COLUMN
 from p2p_utils.errors import UsageError
 from p2p_utils.metrics import RETURN_TAG, Metric, Series, compute_mean_series
 from p2p_utils.variants import Variant
 
-# MBPO's mean returns on the v2 tasks, from its authors' result files in the history of facebookresearch/svg.
-PUBLISHED_STEPS = (6000, 10_000, 15_000, 20_000, 30_000, 50_000, 100_000)
-PUBLISHED_RETURNS = {
-    "Hopper": (167, 328, 458, 529, 697, 1700, 3315),
-    "Walker2d": (93, 214, 352, 418, 480, 836, 3476),
-    "HalfCheetah": (691, 1769, 3214, 4277, 5842, 7948, 9563),
-    "Ant": (121, 337, 622, 683, 747, 782, 1456),
-    "Humanoid": (116, 220, 308, 353, 381, 398, 644),
-}
 COLOR_COUNT = 10
 LINE_STYLES = ("solid", "dashed", "dashdot")
 TEXT_WIDTH = 45
@@ -55,10 +47,16 @@ def draw_variant(axes: Axes, variant: Variant, metric: Metric, label_index: int)
     )
 
 
-def draw_published_returns(axes: Axes, task: str, last_step: int) -> list[Line2D]:
-    published_returns = PUBLISHED_RETURNS.get(re.sub(r"-v\d+$", "", task), ())
-    points = [point for point in zip(PUBLISHED_STEPS, published_returns, strict=False) if point[0] <= last_step]
-    return axes.plot(*zip(*points, strict=True), "kx", zorder=4, label="MBPO, published on v2") if points else []
+def draw_published_returns(axes: Axes, task: str, variants: list[Variant]) -> list[Line2D]:
+    """Every panel has MBPO's points, up to its last step. One with DHMBPO also has the strongest published agents."""
+    last_step = max(variant.steps[-1] for variant in variants)
+    has_dhmbpo = any(variant.label.startswith("dhmbpo") for variant in variants)
+    lines = []
+    for curves in (published.MBPO, published.DHMBPO, published.MODEL_FREE) if has_dhmbpo else (published.MBPO,):
+        returns = curves.returns_by_task.get(re.sub(r"-v\d+$", "", task), ())
+        if points := [point for point in zip(curves.steps, returns, strict=False) if point[0] <= last_step]:
+            lines += axes.plot(*zip(*points, strict=True), f"k{curves.marker}", zorder=4, label=curves.label)
+    return lines
 
 
 def draw_panel(axes: Axes, task: str, variants: list[Variant], metric: Metric, labels: list[str]) -> int:
@@ -74,7 +72,7 @@ def draw_panel(axes: Axes, task: str, variants: list[Variant], metric: Metric, l
         axes.set_xlabel("Environment steps")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if is_return:
-            handles += draw_published_returns(axes, task, max(variant.steps[-1] for variant in variants))
+            handles += draw_published_returns(axes, task, variants)
     entries = [str(handle.get_label()) for handle in handles]
     axes.legend(
         handles,

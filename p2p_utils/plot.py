@@ -5,16 +5,15 @@ p2p-plot runs --baseline mbpo --output curves.pdf
 p2p-plot runs --metric model/holdout_error --x-axis time
 """
 
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import tyro
-from matplotlib.backend_bases import FigureCanvasBase
 
-from p2p_utils.errors import UsageError, print_notice
+from p2p_utils.errors import UsageError, exit_on_usage_error, print_notice
 from p2p_utils.figure import draw_figure
+from p2p_utils.files import check_figure_path, save_figure
 from p2p_utils.metrics import RETURN_TAG, XAxis, read_metric
 from p2p_utils.runs import find_runs, make_label
 from p2p_utils.table import format_table
@@ -60,23 +59,17 @@ def choose_baseline(requested_label: str | None, variants_by_task: dict[str, lis
 
 
 def plot_runs(args: Args) -> None:
-    formats = FigureCanvasBase.get_supported_filetypes()
-    if args.output.suffix[1:].lower() not in formats:
-        raise UsageError(f"--output {args.output} needs one of the extensions {', '.join(formats)}")
+    check_figure_path(args.output)
     runs = find_runs(args.directories)
     metric = read_metric(runs, args.metric, args.x_axis)
     variants_by_task = group_runs(runs)
     print(format_table(variants_by_task, choose_baseline(args.baseline, variants_by_task)))
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    draw_figure(variants_by_task, metric).savefig(args.output, dpi=100)
-    print_notice(f"Saved {args.output}.")
+    save_figure(draw_figure(variants_by_task, metric), args.output)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    try:
+    with exit_on_usage_error():
         plot_runs(tyro.cli(Args, args=arguments, prog="p2p-plot", description=__doc__))
-    except (UsageError, OSError) as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

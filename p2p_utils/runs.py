@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 from p2p_utils.curves import Curve, read_curve
 from p2p_utils.errors import UsageError, print_notice
+from p2p_utils.files import find_files
 
 CSV_PATH_PATTERN = re.compile(r"([^/]+-v\d+)/([^/]+)/seed(\d+)\.csv$")
 # The flags that define a variant of a task, with the values that runs had before these flags existed.
@@ -110,28 +111,10 @@ def read_run(path: Path) -> Run | None:
     )
 
 
-def find_csv_files(directory: Path) -> Iterator[Path]:
-    """Search recursively and follow symlinks. Each directory is visited once, so that a cycle ends."""
-    visited_directories = set()
-    for parent, directory_names, filenames in directory.walk(follow_symlinks=True):
-        if parent.resolve() in visited_directories:
-            directory_names.clear()
-            continue
-        visited_directories.add(parent.resolve())
-        directory_names.sort()
-        yield from (parent / filename for filename in filenames if filename.endswith(".csv"))
-
-
 def find_runs(directories: Sequence[Path]) -> list[Run]:
     """Every run under `directories` that has an evaluation."""
-    paths: dict[Path, Path] = {}
-    for directory in directories:
-        if not directory.is_dir():
-            raise UsageError(f"{directory} is not a directory")
-        for path in sorted(find_csv_files(directory)):
-            paths.setdefault(path.resolve(), path)
     runs = []
-    for run in filter(None, map(read_run, paths.values())):
+    for run in filter(None, map(read_run, find_files(directories, "*.csv"))):
         if run.curve:
             runs.append(run)
         else:

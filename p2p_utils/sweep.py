@@ -14,7 +14,7 @@ from typing import Annotated
 
 import tyro
 
-from p2p_utils.errors import UsageError
+from p2p_utils.errors import UsageError, exit_on_usage_error
 from p2p_utils.grid import build_jobs
 from p2p_utils.jobs import check_concurrency, run_jobs
 
@@ -73,10 +73,8 @@ def run_sweep(args: Args) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = escape_option_values(sys.argv[1:] if arguments is None else arguments)
-    try:
+    with exit_on_usage_error():
         run_sweep(tyro.cli(Args, args=arguments, prog="p2p-sweep", description=__doc__))
-    except (UsageError, OSError) as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

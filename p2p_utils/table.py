@@ -1,6 +1,7 @@
 """The Markdown table of each variant's returns, and of their differences from a baseline."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -41,11 +42,15 @@ def format_row(cells: list[str]) -> str:
     return "| " + " | ".join(" ".join(cell.splitlines()).replace("|", r"\|") for cell in cells) + " |"
 
 
+def format_markdown_table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(map(format_row, [header, ["---"] * len(header), *rows]))
+
+
 def format_table(variants_by_task: dict[str, list[Variant]], baseline_label: str | None) -> str:
     header = ["Task", "Variant", "Runs", "Step", "Final return, ± 95%", "Mean over the curve"]
     if baseline_label is not None:
         header += [f"Final return vs. {baseline_label}", f"Mean vs. {baseline_label}"]
-    rows = [header, ["---"] * len(header)]
+    rows = []
     for task, variants in variants_by_task.items():
         baseline = next((variant for variant in variants if variant.label == baseline_label), None)
         for variant in variants:
@@ -56,4 +61,4 @@ def format_table(variants_by_task: dict[str, list[Variant]], baseline_label: str
             if baseline_label is not None:
                 row += format_comparison(variant, baseline)
             rows.append(row)
-    return "\n".join(map(format_row, rows))
+    return format_markdown_table(header, rows)

@@ -125,11 +125,10 @@ def test_scaling_multiplies_flops(quantity, tiny_presets):
     assert flops[1] / flops[0] == pytest.approx(2, rel=0.2)
 
 
-@pytest.mark.parametrize(("target_return", "expected_steps"), [(50, 20), (100, None)])
-def test_time_to_return_stops_at_first_evaluation_above_target(target_return, expected_steps):
-    """The process outlives the first target, and ends before the second."""
-    rows = "step,eval_return\n10,49\n20,50\n30,99\n40"
-    sleep_seconds = 600 if expected_steps else 0
+@pytest.mark.parametrize(("target_return", "sleep_seconds", "timeout"), [(50, 600, 600), (100, 0, 600), (100, 600, 1)])
+def test_time_to_return_stops_at_target_exit_or_timeout(target_return, sleep_seconds, timeout):
+    rows = "step,eval_return\n10,49\n20,50\n30,7\n40"
     code = f"import pathlib, time; pathlib.Path('progress.csv').write_text({rows!r}); time.sleep({sleep_seconds})"
-    steps, _ = time_to_return.time_command([sys.executable, "-c", code], Path("progress.csv"), target_return)
-    assert steps == expected_steps
+    seconds = time_to_return.time_command([sys.executable, "-c", code], Path("progress.csv"), target_return, timeout)
+    assert seconds < 600
+    assert time_to_return.read_best_evaluation(Path("progress.csv")) == (50, 20)

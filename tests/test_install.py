@@ -19,7 +19,7 @@ def test_installed_commands(tmp_path):
     shutil.copytree(ROOT / "p2p_utils", source_directory / "p2p_utils")
     pip_install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index"]
     subprocess.run([*pip_install, "--target", site_directory, source_directory], check=True)
-    expected_commands = [*(name.replace("_", "-") for name in SCRIPTS), "p2p-plot", "p2p-sweep"]
+    expected_commands = [*(name.replace("_", "-") for name in SCRIPTS), "p2p-diagnose", "p2p-plot", "p2p-sweep"]
     assert sorted(os.listdir(site_directory / "bin")) == sorted(expected_commands)
     for name in SCRIPTS:
         assert f"from {name} import main" in (site_directory / "bin" / name.replace("_", "-")).read_text()
@@ -37,4 +37,5 @@ def test_installed_commands(tmp_path):
     assert sorted(os.listdir(working_directory)) == ["reactor.py", "runs"]
     assert len(read_progress(*working_directory.glob("runs/reactor_Reactor-v0__mbpo__*"))) == 2
     assert "reactor:Reactor-v0" in run_command("p2p-plot", "runs")
+    assert "Open-loop error" in run_command("p2p-diagnose", "runs", "--env-id", "reactor:Reactor-v0", "--steps", "20")
     assert "--grid" in run_command("p2p-sweep", "--help")

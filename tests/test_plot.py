@@ -297,6 +297,12 @@ def test_the_figure_shows_each_run_the_mean_and_the_published_points(draw_plot):
     assert len(axes.collections) == 0
 
 
+def test_a_panel_with_dhmbpo_adds_the_strongest_published_agents(draw_plot):
+    write_run(1, [0, 100], eval_frequency=25_000, exp_name="dhmbpo")
+    [axes] = draw_plot().axes
+    assert get_points(axes)[-2:] == [[[20_000, 2101], [50_000, 3470]], [[50_000, 3231]]]
+
+
 def test_a_tag_is_drawn_against_steps_or_interpolated_time(draw_plot):
     write_scalars(write_run(1, [0, 1], eval_frequency=3000), {1500: 8, 6000: 2})
     slow_run = write_run(2, [])

@@ -16,11 +16,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import maze_uncertainty as script
-from benchmarks.common import format_markdown_table, write_csv
+from benchmarks.common import write_csv
 from benchmarks.maze.runs import METHODS, complete_jobs, make_maze_job, validate_options
 from benchmarks.maze.saved_run import SavedMazeRun
 from p2p_utils.curves import read_curve
 from p2p_utils.intervals import format_confidence_interval
+from p2p_utils.table import format_markdown_table
 
 type Measurements = dict[tuple[str, str, str], list[float]]  # by model, quantity and subject: one value per seed
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import maze_uncertainty as script
-from benchmarks.common import predict_ensemble_mean
+from p2p_utils.model_quality import predict_ensemble_mean
 
 TRUE_ERROR = "True error"
 LITERAL_PREDICTOR = "Algorithm 1's predictor"

@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from benchmarks.common import RESULTS_DIRECTORY, format_markdown_table, write_csv
+from benchmarks.common import RESULTS_DIRECTORY, write_csv
 from benchmarks.maze.runs import METHODS, complete_jobs, make_maze_job, validate_options
 from p2p_utils.curves import read_curve
 from p2p_utils.intervals import format_confidence_interval
+from p2p_utils.table import format_markdown_table
 
 type Returns = dict[tuple[str, float, int], float]  # by method, discard fraction and seed
 

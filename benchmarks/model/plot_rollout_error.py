@@ -12,8 +12,8 @@ import numpy as np
 import tyro
 from matplotlib.figure import Figure
 
-from benchmarks.common import format_markdown_table
 from p2p_utils.intervals import format_confidence_interval
+from p2p_utils.table import format_markdown_table
 
 type Errors = dict[str, dict[str, dict[str, float]]]  # by sampler, depth and seed
 

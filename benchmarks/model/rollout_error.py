@@ -3,7 +3,6 @@
 python -m benchmarks.model.rollout_error runs/hopper --length 8
 """
 
-import json
 import sys
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -19,7 +18,9 @@ from torch import Tensor
 import mbpo
 import p2p_mpc
 import p2p_rl
-from benchmarks.common import predict_ensemble_mean
+from p2p_utils.checkpoints import load_script
+from p2p_utils.errors import UsageError
+from p2p_utils.model_quality import predict_ensemble_mean
 
 type Sampler = Callable[[Tensor, Tensor], Tensor]  # (s, a) -> (r, s' - s)
 
@@ -55,18 +56,11 @@ class Simulator:
         return p2p_mpc.compute_error_norm(data.outcome - torch.from_numpy(true_outcomes))
 
 
-def detect_script(run_dir: Path) -> Any:
-    """Return the script whose flags best match those in the run's args.json."""
-    flag_names = json.loads((run_dir / "args.json").read_text()).keys()
-    scripts: list[Any] = [mbpo, p2p_mpc, p2p_rl]
-    return min(scripts, key=lambda script: len(flag_names ^ {field.name for field in fields(script.Args)}))
-
-
 class SavedRun:
     """The networks and real transitions of a run of mbpo.py, p2p_mpc.py or p2p_rl.py, on the CPU."""
 
     def __init__(self, run_dir: Path) -> None:
-        script = detect_script(run_dir)
+        script = load_script(run_dir)
         self.script_name = script.__name__
         saved_args, state = script.read_checkpoint(run_dir)
         planner_flag_names = {field.name for field in fields(p2p_mpc.Args)}
@@ -158,5 +152,5 @@ def main(
 if __name__ == "__main__":
     try:
         tyro.cli(main)
-    except (mbpo.RunError, p2p_mpc.RunError, p2p_rl.RunError, OSError) as error:
+    except (mbpo.RunError, p2p_mpc.RunError, p2p_rl.RunError, UsageError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -4,6 +4,7 @@
 """
 
 import csv
+import math
 import os
 import subprocess
 import sys
@@ -18,23 +19,26 @@ TARGET_RETURNS = {"HalfCheetah-v4": 6000, "Hopper-v4": 2500}
 MODULE_ARGUMENTS = {"mbpo": ["mbpo", "--num-threads", "1", "--no-cuda"], "sbx": ["benchmarks.speed.sbx_sac"]}
 
 
-def find_first_step(progress_path: Path, target_return: float) -> int | None:
-    """Return the step of the first evaluation that reaches `target_return`. The file may be absent or incomplete."""
+def read_best_evaluation(progress_path: Path) -> tuple[float, int]:
+    """Return the highest return so far and its step. The file may be absent or incomplete."""
     rows = csv.DictReader(progress_path.read_text().splitlines()) if progress_path.exists() else []
-    return next((int(row["step"]) for row in rows if float(row["eval_return"] or "nan") >= target_return), None)
+    evaluations = [(float(row["eval_return"]), int(row["step"])) for row in rows if row["eval_return"]]
+    return max(evaluations, default=(-math.inf, 0))
 
 
-def time_command(command: list[str], progress_path: Path, target_return: float) -> tuple[int | None, float]:
-    """Return the steps, or None if the process ends below `target_return`, and the seconds. Then stop the process."""
+def time_command(command: list[str], progress_path: Path, target_return: float, timeout: float) -> float:
+    """Return the seconds until the process reaches `target_return`, ends, or exceeds `timeout`. Then stop it."""
     with tempfile.TemporaryDirectory() as cache_directory:
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache_directory}
         start_time = time.perf_counter()
         with subprocess.Popen(command, env=environment, stdout=sys.__stderr__) as process:
-            while find_first_step(progress_path, target_return) is None and process.poll() is None:
+            while process.poll() is None and time.perf_counter() - start_time < timeout:
+                if read_best_evaluation(progress_path)[0] >= target_return:
+                    break
                 time.sleep(0.5)
             seconds = time.perf_counter() - start_time
             process.terminate()
-    return find_first_step(progress_path, target_return), seconds
+    return seconds
 
 
 def main(
@@ -44,6 +48,7 @@ def main(
     env_id: Literal["HalfCheetah-v4", "Hopper-v4"] = "HalfCheetah-v4",
     seed: int = 1,
     core: int = 0,
+    timeout: float = math.inf,
 ) -> None:
     """Print a CSV row, on Linux. Run both implementations at once on different cores, so that they share any drift.
 
@@ -53,17 +58,19 @@ def main(
         env_id: the task, which selects the target return
         seed: the run's seed
         core: index of the CPU core
+        timeout: seconds after which to stop; the row's best return is then below the target
     """
     if run_dir.exists():
         sys.exit(f"error: --run-dir {run_dir} already exists")
     os.sched_setaffinity(0, [core])
     flags = ["--env-id", env_id, "--seed", str(seed), "--run-dir", str(run_dir)]
     command = [sys.executable, "-m", *MODULE_ARGUMENTS[implementation], *flags]
-    steps, seconds = time_command(command, run_dir / "progress.csv", TARGET_RETURNS[env_id])
-    if steps is None:
+    seconds = time_command(command, run_dir / "progress.csv", TARGET_RETURNS[env_id], timeout)
+    best_return, best_step = read_best_evaluation(run_dir / "progress.csv")
+    if best_return < TARGET_RETURNS[env_id] and seconds < timeout:
         sys.exit(f"error: the run ended after {seconds:.0f} seconds, below a return of {TARGET_RETURNS[env_id]}")
-    print("implementation,env_id,seed,target_return,steps,seconds")
-    print(implementation, env_id, seed, TARGET_RETURNS[env_id], steps, f"{seconds:.0f}", sep=",")
+    print("implementation,env_id,seed,target_return,best_return,best_step,seconds")
+    print(f"{implementation},{env_id},{seed},{TARGET_RETURNS[env_id]},{best_return:.0f},{best_step},{seconds:.0f}")
 
 
 if __name__ == "__main__":
