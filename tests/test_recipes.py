@@ -1,6 +1,6 @@
-"""The patches of docs/extending.md, applied with that page's command.
+"""The patches in recipes/, applied with the command in docs/extending.md.
 
-Compiled runs use the sizes of test_compilation.py, so only `step_model` is missing from the compiler's cache.
+Compiled runs use the sizes of test_compilation.py, so that with --slow they share most of the compiler's cache.
 """
 
 import importlib.util
@@ -22,13 +22,22 @@ from gymnasium.envs.mujoco.hopper_v4 import HopperEnv
 from minari.data_collector import EpisodeBuffer
 
 import mbpo
-from tests.helpers import ROOT, collect_transitions, get_tiny_settings, have_equal_weights, read_scalars
+from tests.helpers import (
+    POLICY_SETTINGS,
+    ROOT,
+    collect_transitions,
+    get_tiny_settings,
+    have_equal_weights,
+    make_random_transitions,
+    read_eval_returns,
+    read_real_rows,
+    read_scalars,
+)
 
 PAGE = (ROOT / "docs/extending.md").read_text()
-PATCHES = re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)
-TRUNCATION_PATCH, PENALTY_PATCH, KNOWN_FUNCTIONS_PATCH, MINARI_PATCH = PATCHES
-APPLY_COMMAND = shlex.split(re.search(r"^git apply .*", PAGE, re.MULTILINE)[0])
-ENV_KWARGS = re.search(r"--env-kwargs '(.*?)'", PAGE)[1]
+PATCHES = {path.stem: path.read_text() for path in sorted(ROOT.glob("recipes/*.diff"))}
+APPLY_COMMAND = shlex.split(re.search(r"^git apply .*", PAGE, re.MULTILINE)[0])[:-1]
+ENV_KWARGS = re.search(r"--env-kwargs '(.*healthy.*?)'", PAGE)[1]
 DATASET_ID = "hopper/random-v0"
 ACTION_LOW = np.array([0, -8, 2], np.float32)
 ACTION_HIGH = np.array([4, 8, 3], np.float32)
@@ -41,8 +50,7 @@ def import_patched_script(monkeypatch):
     def import_script(*patches, filename="mbpo.py"):
         shutil.copy(ROOT / filename, "mine.py")
         for patch in patches:
-            Path("recipe.diff").write_text(patch)
-            subprocess.run(APPLY_COMMAND, check=True)
+            subprocess.run(APPLY_COMMAND, input=patch, text=True, check=True)
         spec = importlib.util.spec_from_file_location("mine", Path("mine.py").resolve())
         script = importlib.util.module_from_spec(spec)
         monkeypatch.setitem(sys.modules, "mine", script)
@@ -151,7 +159,7 @@ def test_truncation_drops_rows_above_threshold(import_patched_script):
         torch.testing.assert_close(stored_rows.select(slice(len(kept_rows.obs))), kept_rows)
         assert torch.equal(stored_rows.terminated, mbpo.TERMINATION_FUNCTIONS["Hopper"](stored_rows.next_obs))
 
-    train_compiled(import_patched_script(TRUNCATION_PATCH), inspect_round, truncation_quantile=0.7)
+    train_compiled(import_patched_script(PATCHES["truncate_rollouts"]), inspect_round, truncation_quantile=0.7)
     assert len(set(thresholds)) == 3
 
 
@@ -159,7 +167,7 @@ def test_truncation_by_predicted_error(import_patched_script):
     """The page's two edits for a copy of p2p_mpc.py."""
     assignment = re.search(r"`(rollouts\.error_predictor = .*?)`", PAGE)[1]
     expression = re.search(r"`(self\.error_predictor\(.*?)`", PAGE)[1]
-    patch = re.sub(r"\+ +mean, _ = .*\n.*\n", f"+        return {expression}\n", TRUNCATION_PATCH)
+    patch = re.sub(r"\+ +mean, _ = .*\n.*\n", f"+        return {expression}\n", PATCHES["truncate_rollouts"])
     patch += f"@@ -1 +1 @@\n+    {assignment}\n \n     with collector.env, Run(args, components).open() as run:\n"
     script = import_patched_script(patch, filename="p2p_mpc.py")
     assert f"return {expression}" in Path("mine.py").read_text()
@@ -178,11 +186,11 @@ def test_penalty_is_proportional_to_uncertainty(import_patched_script):
         expected_rows = original_rows._replace(reward=original_rows.reward - 2.5 * uncertainty)
         torch.testing.assert_close([*stored_rows.select(slice(101))], [*expected_rows], atol=1e-4, rtol=1e-4)
 
-    train_compiled(import_patched_script(PENALTY_PATCH), inspect_round, penalty_coefficient=2.5)
+    train_compiled(import_patched_script(PATCHES["penalize_rewards"]), inspect_round, penalty_coefficient=2.5)
 
 
 def test_known_functions_match_simulator(import_patched_script):
-    script = import_patched_script(KNOWN_FUNCTIONS_PATCH)
+    script = import_patched_script(PATCHES["known_functions"])
     real_rows = collect_transitions("Hopper-v4", 1000, env_kwargs=ENV_KWARGS)
     errors = (script.compute_reward(real_rows.obs, real_rows.action, real_rows.next_obs) - real_rows.reward).abs()
     assert errors.median() < 4e-4  # the control cost averages 1e-3
@@ -208,7 +216,7 @@ def test_minari_dataset_is_preloaded(import_patched_script, register_stub_env):
     row_count = len(expected_rows.obs)
     real_buffers = []
     settings = dict(env_id=env_id, preset="Hopper", dataset_id=DATASET_ID, buffer_size=53)
-    script = import_patched_script(MINARI_PATCH)
+    script = import_patched_script(PATCHES["preload_minari"])
     train_compiled(script, lambda generator, rows, steps: real_buffers.append(generator.real_buffer), **settings)
     buffer = real_buffers[0]
     assert row_count > 2 * 85  # total_timesteps
@@ -219,24 +227,59 @@ def test_minari_dataset_is_preloaded(import_patched_script, register_stub_env):
 
 def test_minari_actions_are_finite_with_equal_bounds(import_patched_script, register_stub_env):
     write_dataset(register_stub_env(env=make_rescaled_hopper))
-    script = import_patched_script(MINARI_PATCH)
+    script = import_patched_script(PATCHES["preload_minari"])
     env = script.make_env(make_args(script))
     env.action_scale[0] = 0
     env.action_bias[0] = 0  # the data set has actions at this value
     assert script.load_dataset(DATASET_ID, env).action.isfinite().all()
 
 
+def test_added_column_reaches_critics_and_checkpoint(import_patched_script):
+    def inspect_round(generator, rows, steps):
+        _, stds = predict_elites(generator.model, rows)
+        variances = (stds / generator.model.outcome_scaler.std.numpy()) ** 2
+        assert rows.error.numpy() == pytest.approx(np.sqrt(variances.mean(0).sum(1)), rel=1e-4)
+
+    script = import_patched_script(PATCHES["weight_critics"])
+    train_compiled(script, inspect_round)
+    [real_segment, _] = script.read_checkpoint("run")[1]["real_buffer"]["segments"]
+    assert script.Transitions(*real_segment).error.tolist() == [0] * 85
+
+    agent = script.SAC(11, 3, make_args(script))
+    rows = make_random_transitions(script, 2, terminated=torch.ones(2, dtype=torch.bool), error=torch.tensor([0, 1.0]))
+    squares = (agent.args.q_scale * agent.critics.net(torch.cat([rows.obs, rows.action], 1))[..., 0] - rows.reward) ** 2
+    expected_loss = (squares[:, 0] + squares[:, 1] / np.e).sum() / (1 + 1 / np.e)
+    torch.testing.assert_close(agent.update_critics(*rows)["losses/qf_loss"], expected_loss)
+
+
+def test_added_column_works_in_p2p_mpc(import_patched_script):
+    script = import_patched_script(PATCHES["weight_critics"], filename="p2p_mpc.py")
+    script.train(make_args(script, predictor_updates=5, total_timesteps=41))
+    [segment, _] = script.read_checkpoint("run")[1]["rollouts"]["buffer"]["segments"]
+    assert script.Transitions(*segment).error.min() > 0
+
+
+def test_fine_tuning_starts_from_trained_policy(import_patched_script, point_run_dir):
+    """The task variant repeats each action. On it, an untrained policy has a return of about -20."""
+    script = import_patched_script(PATCHES["fine_tune"])
+    settings = POLICY_SETTINGS | dict(learning_starts=100, total_timesteps=110, action_repeat=2, max_episode_steps=40)
+    agent = script.train(make_args(script, "Point-v0", initial_run=point_run_dir, **settings | dict(eval_frequency=99)))
+    assert min(read_eval_returns("run")) > -6
+    assert read_real_rows(script, "run").next_obs.abs().mean() < 0.3  # the loaded policy collects the warm-up
+    assert agent.scaler.std == mbpo.read_checkpoint(point_run_dir)[1]["agent"]["scaler.std"]
+
+
 def test_combined_recipes_resume_exactly(import_patched_script, register_stub_env):
     env_id = register_stub_env(12, make_rescaled_hopper, **json.loads(ENV_KWARGS))
     write_dataset(env_id)
-    script = import_patched_script(*PATCHES)
+    script = import_patched_script(*PATCHES.values())
     settings = dict(env_id=env_id, preset="Hopper", dataset_id=DATASET_ID, learning_starts=2)
     expected_agent = script.train(make_args(script, run_dir="uninterrupted", **settings))
     script.train(make_args(script, total_timesteps=50, **settings))
     assert have_equal_weights(script.train(make_args(script, resume=True, **settings)), expected_agent)
 
 
-@pytest.mark.parametrize("patch", PATCHES, ids=["truncation", "penalty", "known_functions", "minari"])
+@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
 def test_hunk_context_is_unique(patch):
     """The hunks have no line numbers, so Git would apply an ambiguous hunk at its first match."""
     source = (ROOT / "mbpo.py").read_text()
