@@ -4,7 +4,7 @@ BIN := .venv/bin
 BASELINE_PYTHON ?= python3.14
 SPEED_BIN := .venv-speed/bin
 
-.PHONY: run test lint pytest sync speed gpu-check
+.PHONY: run test test-all lint pytest sync speed gpu-check
 
 run: .venv/installed
 	$(BIN)/python p2p_mpc.py --env-id InvertedPendulum-v4 --total-timesteps 2500
@@ -12,13 +12,16 @@ run: .venv/installed
 test: .venv/installed
 	$(MAKE) -j 2 lint pytest
 
+test-all: .venv/installed
+	$(MAKE) test PYTEST_FLAGS=--slow
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 pytest: .venv/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
 
 sync: .venv/installed
 	$(BIN)/python tools/sync.py

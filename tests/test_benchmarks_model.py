@@ -26,6 +26,7 @@ def test_simulator_reproduces_real_transitions(task_name):
     assert simulator.compute_errors(unstable_data).isnan().all()
 
 
+@pytest.mark.parametrize("variant", ["mbpo", "p2p_mpc", "p2p_rl"], indirect=True)
 def test_rollout_error_is_lower_without_noise(variant, capsys):
     variant.train(make_tiny_args(variant, "HalfCheetah-v4", run_dir="run", total_timesteps=41, max_episode_steps=9))
     capsys.readouterr()

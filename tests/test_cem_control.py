@@ -144,6 +144,7 @@ def test_horizon_is_measured_with_the_planner_dynamics(monkeypatch):
     assert errors == pytest.approx([1] * 5)
 
 
+@pytest.mark.slow
 def test_horizon_follows_logged_errors():
     settings = dict(learning_starts=300, total_timesteps=300, eval_frequency=300, model_max_updates=500, max_horizon=60)
     settings |= dict(model_hidden_size=64, plan_horizon=None, max_relative_error=0.25)
@@ -208,6 +209,7 @@ def test_terminal_value_learns_known_return(reward_scale):
     assert value(obs[:2]).tolist() == pytest.approx([3, 4], abs=0.15)
 
 
+@pytest.mark.slow
 def test_planner_learns_inverted_pendulum():
     """Only the sizes differ from the defaults."""
     settings = dict(hidden_size=32, batch_size=64, model_hidden_size=32, max_episode_steps=300)

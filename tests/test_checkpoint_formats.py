@@ -26,6 +26,7 @@ def copy_run(script, format_number):
 
 @pytest.mark.filterwarnings("ignore:the environment did not repeat")  # the stored episode's seed can exceed 2^31
 @pytest.mark.parametrize("format_number", [1, 2])
+@pytest.mark.parametrize("any_script", [path.stem for path in sorted(ROOT.glob("tests/format1/*.pt"))], indirect=True)
 def test_stored_run_evaluates_and_resumes_with_its_own_flags(any_script, format_number, run_cli, capsys):
     checkpoint = copy_run(any_script, format_number)
     assert checkpoint["format"] == format_number

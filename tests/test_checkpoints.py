@@ -37,7 +37,7 @@ def read_run_state(script, run_dir):
     """Return the tensors and the other records of a run, without its timings."""
     _, state = script.read_checkpoint(run_dir)
     state["rng"] = state.pop("run")["rng"]
-    for name in "real_buffer", "episode_starts", "rollouts":  # a ring buffer's capacity depends on total_timesteps
+    for name in "real_buffer", "episode_starts", "rollouts", "start_states":  # capacities depend on total_timesteps
         if buffer := state.get(name):
             buffer = buffer.get("buffer", buffer)
             buffer["segments"] = [torch.cat(columns) for columns in zip(*buffer["segments"], strict=True)]
@@ -73,6 +73,7 @@ def test_resume_mid_episode_is_exact(any_script):
 
 
 @pytest.mark.parametrize("any_script", ["mbpo", "maze_uncertainty"], indirect=True)  # the maze has a second CSV file
+@pytest.mark.slow(except_for=["maze_uncertainty"])
 def test_logs_after_checkpoint_are_discarded(any_script):
     any_script.train(make_tiny_args(any_script, run_dir="uninterrupted", eval_frequency=50))
     args = make_tiny_args(any_script, run_dir="killed", resume=True, eval_frequency=50)
@@ -84,6 +85,7 @@ def test_logs_after_checkpoint_are_discarded(any_script):
 
 
 @pytest.mark.parametrize("kwargs", [dict(env=Reactor), dict(terminal_step=7)], ids=["global rng", "classifier"])
+@pytest.mark.usefixtures("shorten_classifier_fit")
 def test_finished_run_can_be_extended(register_stub_env, kwargs, monkeypatch):
     # TensorBoard numbers the files of a process, and sorts 100 before 99.
     monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(97))
@@ -103,6 +105,7 @@ def test_resume_during_dualdice_warmup():
     assert_same_run(p2p_rl, "resumed", "uninterrupted")
 
 
+@pytest.mark.slow
 def test_killed_process_resumes_exactly():
     """While the process exists, it also locks the run directory."""
     flags = make_tiny_flags(mbpo, env_id="Hopper-v4", total_timesteps=150, checkpoint_seconds=1e-9, run_dir="run")
@@ -246,6 +249,7 @@ def test_changed_space_is_reported(register_stub_env, env, message):
         mbpo.Trained("run", env())
 
 
+@pytest.mark.slow(except_for=["mbpo"])
 def test_env_error_saves_completed_steps(script, run_cli):
     settings = dict(env_id="Disconnecting-v0", run_dir="run", resume=True, learning_starts=245, total_timesteps=255)
     flags = make_tiny_flags(script, eval_frequency=1000, **settings)

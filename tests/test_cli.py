@@ -18,6 +18,7 @@ import p2p_mpc
 from tests.helpers import ROOT, make_tiny_flags, read_progress, read_scalars
 
 
+@pytest.mark.slow(except_for=["p2p_mpc"])
 def test_standalone_copy_trains_without_compiler(script):
     filename = Path(shutil.copy(ROOT / f"{script.__name__}.py", ".")).name
     flags = make_tiny_flags(script, env_id="HalfCheetah-v4", compile=True, max_episode_steps=50)

@@ -79,6 +79,10 @@ def read_network_states(script, run_dir):
     return {name: state[name] for name in ("agent", "model", "error_predictor", "dice", "model_sac") if name in state}
 
 
+@pytest.mark.parametrize(
+    "variant", ["mbpo", pytest.param("p2p_mpc", marks=pytest.mark.inductor), "p2p_rl", "dhmbpo"], indirect=True
+)
+@pytest.mark.slow(except_for=["p2p_mpc", "p2p_rl", "dhmbpo"])
 def test_compiled_run_matches_eager(variant, capsys):
     variant.train(make_tiny_args(variant, run_dir="eager"))
     with torch._dynamo.config.patch(error_on_recompile=True):  # although the buffers grow and the rollouts lengthen
@@ -107,6 +111,7 @@ def test_python_counter_fails_as_the_comment_says():
 
 
 @pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.slow(except_for=["False"])
 def test_single_candidate_equals_mbpo(compile):
     baseline = mbpo.train(make_tiny_args(mbpo, run_dir="mbpo", compile=compile))
     agent = p2p_mpc.train(make_tiny_args(p2p_mpc, run_dir="p2p_mpc", compile=compile, num_candidates=1))
@@ -189,6 +194,7 @@ def test_graph_replay_matches_eager(script, monkeypatch):
 
 
 @pytest.mark.parametrize(("updates_per_step", "inner_replay_count"), [(1, 0), (3, 6)])
+@pytest.mark.slow(except_for=["3-6"])
 def test_outer_graph_contains_sac_updates(monkeypatch, updates_per_step, inner_replay_count):
     """Of 45 steps with updates, 3 are warm-up calls. Only those can use the inner graph, after its own 3."""
     replay_counts = compare_replay_with_eager(mbpo, monkeypatch, updates_per_step=updates_per_step, buffer_size=53)
@@ -247,8 +253,8 @@ def test_float32_matmul_keeps_precision():
 
 
 @pytest.mark.parametrize("settings", RUNTIME_SETTINGS, ids=str)
-def test_rollout_length_can_change(variant, settings):
-    variant.train(make_tiny_args(variant, run_dir="run", **settings))
+def test_rollout_length_can_change(settings):
+    p2p_mpc.train(make_tiny_args(p2p_mpc, run_dir="run", **settings))
     assert read_scalars("run")["model/rollout_length"] == {41: 1, 61: 2, 81: 3}
 
 

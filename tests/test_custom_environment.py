@@ -9,6 +9,7 @@ from tests.helpers import StubEnv, collect_transitions, make_tiny_args, make_tin
 from tests.reactor import Reactor
 
 
+@pytest.mark.slow(except_for=["mbpo"])
 def test_dict_observation_env_trains_and_loads(script, register_stub_env):
     """The best constant action has a mean reward of -1.5."""
     settings = dict(hidden_size=32, model_hidden_size=32, batch_size=64, model_batch_size=64, gamma=0.0)

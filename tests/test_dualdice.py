@@ -71,6 +71,7 @@ class TabularMDP:
     ],
     ids=["shifted", "equal policies", "termination", "low discount"],
 )
+@pytest.mark.slow(except_for=["termination"])
 def test_ratio_matches_exact_solution(policy, model, has_termination, gamma):
     terminated = torch.zeros(3, 2, 3, dtype=torch.bool)
     terminated[:, 0, 1] = has_termination

@@ -229,6 +229,7 @@ def test_one_outlier_does_not_ruin_a_refit():
     assert model.fit(data.select(slice(500)), holdout)["model/holdout_error"] < 1e-3
 
 
+@pytest.mark.slow
 def test_second_fit_improves_every_member():
     """Every flag has its default."""
     args = mbpo.preset("Pendulum-v1", compile=False, cuda=False)
@@ -286,6 +287,7 @@ def test_stable_holdout_excludes_trained_rows(stable_holdout, capacity):
     assert trained_rows >= set(range(1400))
 
 
+@pytest.mark.slow(except_for=["mbpo"])
 def test_later_fit_trains_on_holdout_row(script, monkeypatch):
     is_trained_on = []
     is_held_out = []

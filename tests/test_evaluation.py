@@ -58,6 +58,7 @@ def test_evaluation_schedule_includes_warmup(script, monkeypatch):
     assert read_eval_returns("run") == [10, 20, 30, 40, 41]
 
 
+@pytest.mark.slow(except_for=["mbpo", "cem_planner"])
 def test_evaluate_command_reproduces_last_return(any_script, run_cli, capsys):
     """It also records a video, and changes no other file."""
     env_id = "Pendulum-v1" if any_script.Args.env_id != "Maze-v0" else None
@@ -75,6 +76,7 @@ def test_evaluate_command_reproduces_last_return(any_script, run_cli, capsys):
 
 
 @requires_egl
+@pytest.mark.slow
 def test_headless_mujoco_video_preserves_returns(monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     for run_dir, capture_video in ("video", True), ("no_video", False):
@@ -85,6 +87,7 @@ def test_headless_mujoco_video_preserves_returns(monkeypatch):
 
 
 @requires_egl
+@pytest.mark.slow
 def test_mujoco_video_works_with_compilation(monkeypatch):
     """The load order of Mesa and Triton matters, so this needs a process that has loaded neither."""
     monkeypatch.delenv("DISPLAY", raising=False)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cem_planner
+import dhmbpo
 import mbpo
 import p2p_mpc
 import p2p_rl
@@ -35,14 +36,14 @@ def reuse_overload_classifier(overload_run_dir, monkeypatch):
         termination.load_state_dict(mbpo.read_checkpoint(overload_run_dir)[1]["termination"])
         return {}
 
-    for script in cem_planner, mbpo, p2p_mpc, p2p_rl:
+    for script in cem_planner, dhmbpo, mbpo, p2p_mpc, p2p_rl:
         monkeypatch.setattr(script.TerminationModel, "fit", load_classifier)
 
 
 def train_and_read_model_rows(variant, env_id, **settings):
     settings = MODEL_SETTINGS | dict(rollout_batch_size=2000, rollout_schedule=(0, 1, 1, 1)) | settings
     variant.train(make_tiny_args(variant, env_id, run_dir="run", **settings))
-    return read_rows(variant.read_checkpoint("run")[1]["rollouts"]["buffer"])
+    return read_rows(variant.read_checkpoint("run")[1]["start_states" if variant is dhmbpo else "rollouts"]["buffer"])
 
 
 def assert_terminates_above_threshold(terminated, action):
@@ -78,6 +79,7 @@ def test_scorer_ends_plans_on_action():
     assert read_eval_returns("run")[-1] >= 45
 
 
+@pytest.mark.slow
 def test_model_rows_are_terminal_only_with_bonus():
     rows = train_and_read_model_rows(mbpo, "TerminalBonus-v0", learning_starts=1000, total_timesteps=1000)
     has_bonus = rows.reward > 50
@@ -86,6 +88,7 @@ def test_model_rows_are_terminal_only_with_bonus():
     assert rows.terminated[~has_bonus].float().mean() < 0.05
 
 
+@pytest.mark.slow
 def test_classifier_predicts_new_hopper_terminations():
     data = collect_transitions("Hopper-v4", 4000)
     args = make_tiny_args(mbpo, learn_termination=True)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
+from matplotlib.image import imread
 
 import maze_uncertainty
 from maze_uncertainty import Args, Maze, Region, collect_offline_data, get_uncertain_region
@@ -95,9 +96,15 @@ def test_discarded_transitions_are_unused(monkeypatch):
     monkeypatch.setattr(maze_uncertainty, "collect_offline_data", collect_corrupted_data)
     assert have_equal_weights(clean_agent, train_agent("corrupted", scenario="on-the-way", discard_fraction=1))
     assert Path("clean/rollouts.csv").read_text() == Path("corrupted/rollouts.csv").read_text()
-    assert Path("clean/step62.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.maze_figure
+def test_evaluation_writes_figure():
+    train_agent("run", total_timesteps=41)
+    assert imread("run/step41.png").std() > 0
+
+
+@pytest.mark.slow
 def test_methods_differ_only_in_planning():
     baseline = train_agent("mbpo", method="mbpo")
     agent = train_agent("one_candidate", num_candidates=1, eval_frequency=50)  # an additional figure has no effect

@@ -29,6 +29,7 @@ def make_model_sac(model, policy, args):
 
 
 @pytest.mark.parametrize("critic_on_samples", [True, False])
+@pytest.mark.slow(except_for=["True"])
 def test_critics_match_exact_policy_evaluation(critic_on_samples):
     """Three states form a cycle. The model predicts the next state exactly, and the reward with errors[s, a]."""
     errors = torch.tensor([[0.2, 1.0], [2.0, 0.5], [1.0, 1.5]])
@@ -107,6 +108,7 @@ def test_error_cloning_has_the_value_and_gradient_of_a_distance():
     assert model_sac.update_actors(*batch)["model/bc_loss"] == pytest.approx(2 * (1 + 5))
 
 
+@pytest.mark.slow
 def test_rl_loss_reduces_multi_step_error():
     """The task is a random walk whose reward is noisy for s > 0. The best one-step fit has no drift."""
     settings = dict(ensemble_size=2, num_elites=2, model_hidden_size=32, hidden_size=32, model_batch_size=128)

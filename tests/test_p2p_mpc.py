@@ -129,6 +129,7 @@ def test_predictor_foresees_error_where_data_is_missing(disagreement_scale, expe
 
 
 @pytest.mark.parametrize(("obs_dim", "candidate_count"), [(1, 4), (5, 4), (5, 6)])
+@pytest.mark.slow(except_for=["5-4"])
 def test_chosen_outcomes_keep_the_variance_of_algorithm_1(obs_dim, candidate_count):
     """The task's outcomes are N(0, I), and the model is exact. The reference selects by the true expected error."""
     args = p2p_mpc.preset("Pendulum-v1", compile=False, cuda=False, num_candidates=candidate_count)

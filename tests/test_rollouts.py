@@ -114,6 +114,7 @@ def test_hopper_schedule():
     ]
 
 
+@pytest.mark.slow(except_for=["mbpo"])
 def test_run_follows_schedule(variant):
     variant.train(make_tiny_args(variant, "Pendulum-v1", run_dir="run"))
     scalars = read_scalars("run")

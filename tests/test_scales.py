@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cem_planner
+import dhmbpo
 import mbpo
 import p2p_mpc
 import p2p_rl
@@ -22,11 +23,12 @@ from tests.helpers import (
 @pytest.mark.parametrize(
     ("module", "env_id", "reward_scale"),
     [
-        (mbpo, "RestingObject-v0", 1),
+        pytest.param(mbpo, "RestingObject-v0", 1, marks=pytest.mark.slow),
         (mbpo, "SmallReward-v0", 1e-3),
-        (mbpo, "LargeReward-v0", 1e4),
+        pytest.param(mbpo, "LargeReward-v0", 1e4, marks=pytest.mark.slow),
+        (dhmbpo, "LargeReward-v0", 1e4),
+        pytest.param(p2p_rl, "LargeReward-v0", 1e4, marks=pytest.mark.slow),
         (p2p_mpc, "LargeReward-v0", 1e4),  # P2P's model error adds the reward's, in the task's units
-        (p2p_rl, "LargeReward-v0", 1e4),
     ],
 )
 def test_return_matches_point_return(module, env_id, reward_scale):
@@ -35,6 +37,7 @@ def test_return_matches_point_return(module, env_id, reward_scale):
     assert read_eval_returns("run")[-1] / reward_scale > -2.6
 
 
+@pytest.mark.slow(except_for=["p2p_rl"])
 def test_resting_dimension_keeps_gradients_bounded(script):
     """The dimension starts to move after the first fit, when its scale is still 1e-9."""
     settings = dict(learning_starts=500, total_timesteps=545, eval_frequency=1000)
@@ -64,6 +67,7 @@ def test_resting_dimension_keeps_predictions_bounded():
 
 
 @pytest.mark.parametrize("script", [mbpo, p2p_rl, cem_planner])
+@pytest.mark.slow(except_for=["cem_planner"])
 def test_values_are_invariant_to_reward_scale(script):
     """The critics have the same values at each scale, and a planner's terminal value is in the task's units."""
     obs = torch.linspace(-1, 1, 9)[:, None]
@@ -76,6 +80,7 @@ def test_values_are_invariant_to_reward_scale(script):
     torch.testing.assert_close(values[1:], values[:1] * 2, rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow(except_for=["mbpo"])
 def test_negligible_rewards_train_as_zeros(script):
     for run_dir, reward in ("tiny", 1e-23), ("zero", 0):
         env_kwargs = json.dumps(dict(tiny_reward=reward))

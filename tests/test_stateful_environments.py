@@ -26,6 +26,7 @@ def find_episode_starts(rows):
     return ((rows.obs[1:] != rows.next_obs[:-1]).any(1).nonzero()[:, 0] + 1).tolist()
 
 
+@pytest.mark.slow(except_for=["mbpo"])
 def test_data_cursor_covers_every_day(script):
     rows = train_without_learning(script, "DataCursor-v0", 140, eval_frequency=20, eval_episodes=2)
     assert rows.obs[::20, 1].tolist() == list(range(7))
@@ -81,6 +82,7 @@ def test_shared_simulator_transitions_obey_dynamics(script, single_env, capsys):
     assert "evaluation: ends the training episode" in capsys.readouterr().out
 
 
+@pytest.mark.slow(except_for=["mbpo"])
 def test_single_instance_needs_flag_then_trains_resumes_and_evaluates(script, run_cli, capsys):
     flags = make_tiny_flags(script, env_id="SingleInstance-v0", run_dir="run", total_timesteps=5, eval_frequency=3)
     with pytest.raises(SystemExit, match="add --single-env: the device is in use"):

@@ -254,6 +254,7 @@ def test_the_sweep_imports_neither_torch_nor_submitit():
     assert subprocess.check_output([sys.executable, "-c", source], cwd=ROOT, text=True) == "set()\n"
 
 
+@pytest.mark.slow
 def test_the_module_runs_mbpo_from_an_uninstalled_checkout(tmp_path):
     flags = "--no-compile --no-cuda --total-timesteps 5 --eval-episodes 1 --max-episode-steps 3 --rollout-batch-size 9"
     arguments = ["--scripts", "mbpo", "--env-ids", "Pendulum-v1", "--seeds", "4", "--output-directory", tmp_path]

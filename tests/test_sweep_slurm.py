@@ -106,6 +106,7 @@ def test_a_job_without_a_time_gets_four_hours_and_finishes():
 
 
 @pytest.mark.parametrize(("behavior", "has_saved"), [("wait", True), ("block", False)])
+@pytest.mark.slow(except_for=["wait-True"])
 def test_a_job_is_requeued_at_its_time_limit_even_if_a_step_outlasts_the_notice(behavior, has_saved):
     arguments = [*ARGUMENTS, "time", "4:00:00", "signal_delay_s", "2", "--flags", f"--behavior {behavior}"]
     with start_sweep(*arguments, setup=SETUP) as process:

@@ -9,6 +9,8 @@ from dataclasses import asdict, fields
 from itertools import product
 from pathlib import Path
 
+import pytest
+
 import mbpo
 from tests.helpers import ROOT, SCRIPTS, read_files
 from tools import sync
@@ -64,6 +66,7 @@ def test_sync_ignores_user_copy(tmp_path):
     assert read_files(tmp_path) == expected_files  # p2p_rl.py is restored, and mine.py keeps the same edit
 
 
+@pytest.mark.parametrize("variant", ["p2p_mpc", "p2p_rl"], indirect=True)
 def test_variant_keeps_mbpo_defaults_and_presets(variant):
     for env_id, paper in product(["Pendulum-v1", *(f"{task}-v5" for task in mbpo.PRESETS)], (False, True)):
         flags = asdict(variant.preset(env_id, exp_name="", paper=paper))

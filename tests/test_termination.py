@@ -56,6 +56,7 @@ def test_hopper_terminates_out_of_range():
     assert predict_termination(make_termination_model("Hopper-v4", data), data).tolist() == [False, True, True, True]
 
 
+@pytest.mark.slow
 def test_classifier_ends_rollouts(register_stub_env, monkeypatch):
     """The environment terminates when obs[0] reaches 4, and this model adds 1 to obs[0] at each step."""
     monkeypatch.setattr(mbpo.EnsembleDynamics, "predict_outcome", lambda _, s, a: (torch.eye(3)[1] + 0 * a, 0 * a))
@@ -64,6 +65,7 @@ def test_classifier_ends_rollouts(register_stub_env, monkeypatch):
     assert read_scalars("run")["model/realised_length"][41] == pytest.approx((4 + 3 + 2 + 1) / 4, abs=0.15)
 
 
+@pytest.mark.slow
 def test_classifier_learns_rare_termination():
     termination = fit_classifier(lambda obs: obs[:, 3].abs() > 2.6)  # about 37 of the 4,000 rows
     data = make_random_transitions(mbpo, 2000)
@@ -75,6 +77,7 @@ def test_classifier_learns_rare_termination():
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.2, 1.0])
+@pytest.mark.slow(except_for=["0.0"])
 def test_classifier_matches_stochastic_rate(rate):
     termination = fit_classifier(lambda obs: torch.rand(len(obs)) < rate)
     terminated = predict_termination(termination, make_random_transitions(mbpo, 20_000))

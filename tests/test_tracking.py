@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 import mbpo
 from tests.helpers import ROOT, make_tiny_args, make_tiny_flags, read_eval_returns, read_progress
 
@@ -33,6 +35,7 @@ def test_tracking_logs_each_return_once(monkeypatch, tmp_path):
         assert 1 <= len(re.findall(b"eval/return.{1,9}" + re.escape(digits), records, re.DOTALL)) <= 2  # and a summary
 
 
+@pytest.mark.slow
 def test_tracked_run_stops_cleanly_on_sigterm(tmp_path):
     environment = os.environ | dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     environment |= {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CACHE", "CONFIG", "DATA")}

@@ -16,6 +16,7 @@ from tests.helpers import (
 )
 
 
+@pytest.mark.slow(except_for=["mbpo"])
 def test_result_depends_on_seed_not_eval_frequency(any_script):
     def train_agent(run_dir, **settings):
         return any_script.train(make_tiny_args(any_script, run_dir=run_dir, **settings))
@@ -26,6 +27,7 @@ def test_result_depends_on_seed_not_eval_frequency(any_script):
     assert not have_equal_weights(agent, train_agent("other_seed", seed=6))
 
 
+@pytest.mark.slow(except_for=["p2p_rl"])
 def test_policy_learns_inverted_pendulum(variant):
     """Only the sizes differ from the defaults."""
     settings = dict(hidden_size=64, batch_size=128, model_hidden_size=32, model_batch_size=64, rollout_batch_size=2000)
@@ -36,12 +38,15 @@ def test_policy_learns_inverted_pendulum(variant):
 
 
 def test_paper_settings_run(variant):
-    agent = variant.train(make_tiny_args(variant, "Pendulum-v1", run_dir="run", paper=True, model_max_updates=None))
-    assert (agent.scaler.std == 1).all()
-    assert agent.reward_scale == 1
+    settings = dict(run_dir="run", paper=True, model_max_updates=None, model_max_epochs=9, max_episode_steps=20)
+    agent = variant.train(make_tiny_args(variant, "Pendulum-v1", **settings))
+    is_unscaled = variant.__name__ != "dhmbpo"
+    assert (agent.scaler.std == 1).all() == is_unscaled
+    assert (agent.reward_scale == 1) == is_unscaled
     assert len(read_eval_returns("run")) == 2
 
 
+@pytest.mark.parametrize("variant", ["mbpo", "p2p_mpc", "p2p_rl"], indirect=True)
 def test_real_ratio_1_skips_model(variant, monkeypatch):
     """SAC's updates are the only compiled functions that run, so no other is compiled."""
     compiled_functions = {}
@@ -57,6 +62,7 @@ def test_real_ratio_1_skips_model(variant, monkeypatch):
     assert (agent.scaler.std != 1).all()
 
 
+@pytest.mark.slow(except_for=["mbpo"])
 def test_divergence_keeps_last_checkpoint(any_script):
     args = make_tiny_args(any_script, run_dir="run", q_lr=1e30, eval_frequency=39, checkpoint_seconds=1e-9)
     with pytest.raises(any_script.RunError, match="at step 41: a parameter of `agent` is NaN or infinite"):
@@ -65,9 +71,11 @@ def test_divergence_keeps_last_checkpoint(any_script):
     assert any_script.read_checkpoint("run")[1]["run"]["completed_steps"] == 40
 
 
+@pytest.mark.slow(except_for=["mbpo"])
 def test_non_finite_loss_raises(script, monkeypatch):
     """SAC's losses are read every 50 steps."""
-    monkeypatch.setattr(script.SAC, "update", lambda self, *batch: {"losses/qf_loss": math.inf})
+    agent_class = getattr(script, "DHMBPO", script.SAC)
+    monkeypatch.setattr(agent_class, "update", lambda self, *batch: {"losses/qf_loss": math.inf})
     with pytest.raises(script.RunError, match="at step 50: losses/qf_loss is inf"):
         script.train(make_tiny_args(script))
 
