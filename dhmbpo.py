@@ -198,21 +198,22 @@ class Args:
 
 PENDULUM: dict[str, Any] = dict(eval_frequency=250, rollout_retain_steps=250, scale_rewards=False)
 LOCOMOTION: dict[str, Any] = dict(total_timesteps=100_000, learning_starts=1000, scale_rewards=False)
-LARGE: dict[str, Any] = dict(LOCOMOTION, obs_dims="auto", policy_lr=5e-4, q_lr=5e-4, q_scale=3.0, model_max_updates=400)
 PRESETS: dict[str, dict[str, Any]] = {
     "InvertedPendulum": dict(PENDULUM, target_entropy=-0.05),
     "InvertedDoublePendulum": dict(PENDULUM),
     "Hopper": dict(LOCOMOTION, target_entropy=-1.0),
     "Walker2d": dict(LOCOMOTION),
     "HalfCheetah": dict(LOCOMOTION),
-    "Ant": dict(LARGE),
-    "Humanoid": dict(LARGE, hidden_size=256, model_hidden_size=256),
+    "Ant": dict(LOCOMOTION, obs_dims="auto", model_max_updates=400),
+    "Humanoid": dict(LOCOMOTION, obs_dims="auto", model_max_updates=400, hidden_size=256, model_hidden_size=256),
 }
 PAPER_SETTINGS: dict[str, Any] = dict(
     precision="float32", learning_starts=5000, updates_per_step=1, hidden_size=256, tau=0.005, policy_lr=3e-4,
     q_lr=3e-4, ensemble_size=8, num_elites=8, model_hidden_size=256, model_train_frequency=1000, model_max_updates=None,
+    model_weight_decay=(2.5e-5, 5e-5, 7.5e-5, 1e-4),
 )  # fmt: skip
-PAPER_PRESETS: dict[str, dict[str, Any]] = {}
+ACTION_DIMS = dict(Hopper=3, Walker2d=6, HalfCheetah=6, Ant=8, Humanoid=17)
+PAPER_PRESETS: dict[str, dict[str, Any]] = {task: dict(target_entropy=-dim) for task, dim in ACTION_DIMS.items()}
 
 
 class Transitions(NamedTuple):

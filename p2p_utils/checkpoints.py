@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 import mbpo
-from p2p_utils.errors import UsageError
+from p2p_utils.errors import UsageError, print_notice
 from p2p_utils.scripts import find_script
 
 INSTALLED_SCRIPTS = ("cem_planner.py", "dhmbpo.py", "maze_uncertainty.py", "mbpo.py", "p2p_mpc.py", "p2p_rl.py")
@@ -44,18 +43,21 @@ def import_script(name: str) -> Any:
 
 
 def load_script(run_dir: Path, name: str | None = None) -> Any:
-    """Return the script `name`, or else the installed script that wrote the checkpoint."""
-    if name is not None:
-        return import_script(name)
+    """Return the installed script if the run's copy equals it, and otherwise prefer the script `name`."""
     path = run_dir / "checkpoint.pt"
     with convert_run_errors(mbpo), mbpo.explain_errors(f"cannot load {path}", Exception):
         filename = torch.load(path, "cpu", weights_only=True, mmap=True)["script"]
-    if filename not in INSTALLED_SCRIPTS:
-        raise UsageError(
-            f"{run_dir} was written by {filename!r}. If you trust its code, add --script with that file's path, "
-            f"or with the run's own copy, {run_dir / 'script.py'}"
-        )
-    return importlib.import_module(Path(filename).stem)
+    installed_script: Any = filename in INSTALLED_SCRIPTS and importlib.import_module(Path(filename).stem)
+    sources = map(Path.read_bytes, run_dir.glob("script*.py"))
+    if installed_script and Path(installed_script.__file__).read_bytes() in sources:
+        return installed_script
+    if name is not None:
+        return import_script(name)
+    advice = f"If you trust its code, add --script with its path, or with the run's copy, {run_dir / 'script.py'}"
+    if not installed_script:
+        raise UsageError(f"{run_dir} was written by {filename!r}. {advice}")
+    print_notice(f"warning: using the installed {filename}, but an older or edited one wrote {run_dir}. {advice}")
+    return installed_script
 
 
 def open_run(script: Any, run_dir: Path, env_id: str | None) -> tuple[Any, Any]:
@@ -67,5 +69,7 @@ def open_run(script: Any, run_dir: Path, env_id: str | None) -> tuple[Any, Any]:
         if env_id is None:
             raise UsageError(f"to import the checkpoint's module, add --env-id {args.env_id}")
         sys.path.append(os.getcwd())
-    collector = script.Collector(replace(args, cuda=False, single_env=True))
+    args.cuda = False
+    args.single_env = True  # skips the comparison of two instances
+    collector = script.Collector(args)
     return script.Trained(run_dir, collector.env.env, cuda=False, precision="float32"), collector

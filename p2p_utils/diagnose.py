@@ -32,7 +32,7 @@ class Args:
     output: Path = Path("model.png")
     """the figure's path; its extension selects the format"""
     script: str | None = None
-    """path of your own script, which is executed (None: the installed script that wrote the run)"""
+    """path of your own script, which is executed for the runs that no installed script wrote"""
     env_id: str | None = None
     """the run's MODULE:ID, which permits importing that module"""
     steps: int = 2000
@@ -42,7 +42,7 @@ class Args:
     max_relative_error: float = cem_planner.Args.max_relative_error
     """threshold of the open-loop error, relative to the true change of state"""
     dims: tuple[int, ...] = ()
-    """indices of the observation to draw trajectories of (default: 11, evenly spaced)"""
+    """indices of the observation to draw a single run's trajectory of (default: 11, evenly spaced)"""
 
 
 def validate_args(args: Args) -> None:
@@ -63,7 +63,7 @@ def describe_diagnosis(diagnosis: Diagnosis, max_error: float) -> dict[str, str]
         "Training steps": f"{diagnosis.step:,}",
         **{f"Open-loop error, H = {key}": f"{errors[key]:.1%}" for key in TABLE_HORIZONS if key in errors},
         f"Longest H under {max_error:.0%}": horizon_text,
-        "Outcomes within 2 deviations": f"{diagnosis.coverage:.1%}",
+        "Values within 2 deviations": f"{diagnosis.coverage:.1%}",
         **{f"{key}, rank correlation": f"{x.compute_correlation():.2f}" for key, x in diagnosis.rankings.items()},
     }
 

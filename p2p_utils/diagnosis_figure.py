@@ -14,7 +14,7 @@ from p2p_utils.model_quality import Diagnosis, Trajectory
 BIN_COUNT = 10
 COLUMN_COUNT = 4
 MAX_LEGEND_RUNS = 10
-RANKING_COLORS = {"Predicted noise": "C0", "Disagreement": "C1", "Error predictor": "C2"}
+RANKING_COLORS = {"Predicted noise": "purple", "Disagreement": "teal", "Error predictor": "goldenrod"}
 
 
 def draw_open_loop_errors(axes: Axes, diagnoses: dict[str, Diagnosis], max_error: float) -> None:
@@ -25,7 +25,8 @@ def draw_open_loop_errors(axes: Axes, diagnoses: dict[str, Diagnosis], max_error
         axes.plot(list(errors), list(errors.values()), "o-", markevery=[horizon - 1] if horizon else [], label=label)
     axes.axhline(max_error, color="0.5", linestyle="dashed", label=f"Threshold, {max_error:.0%}")
     axes.set(title="Open-loop error", xlabel="Horizon H, in steps", ylabel="Error / true change of state")
-    axes.set_ylim(bottom=0)
+    first_errors = [diagnosis.open_loop_errors[1] for diagnosis in diagnoses.values()]
+    axes.set_ylim(0, min(axes.get_ylim()[1], 5 * max(max_error, *first_errors)))  # later errors can diverge
     axes.locator_params("x", integer=True)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 

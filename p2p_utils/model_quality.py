@@ -42,7 +42,7 @@ class Diagnosis:
     open_loop_errors: dict[int, float]
     """by horizon, relative to the true change of state"""
     coverage: float
-    """the fraction of one-step outcomes that are within two predicted standard deviations"""
+    """of the varying dimensions of one-step outcomes, the fraction that are within two standard deviations"""
     rankings: dict[str, Ranking]
     trajectory: Trajectory
 
@@ -73,7 +73,7 @@ def collect_episodes(script: Any, trained: Any, collector: Any, step_count: int)
     """Return `step_count` transitions of the deterministic policy, in order."""
     buffer = script.ReplayBuffer(step_count, trained.env.obs_dim, trained.env.action_dim, torch.device("cpu"))
     collector.start_episode(FIRST_EPISODE_INDEX)
-    for _ in script.show_progress(range(step_count), "collecting episodes"):
+    for _ in cem_planner.show_progress(range(step_count), "collecting episodes"):
         if not collector.episode_actions:
             trained.reset()
         buffer.add(collector.step(trained.policy(collector.obs))[0])
@@ -113,7 +113,7 @@ def measure_uncertainty(trained: Any, data: Any) -> tuple[float, dict[str, Ranki
     noise = stds.square().mean(0).sqrt()
     disagreement = means.std(0, correction=0)
     is_covered = residuals.abs() <= 2 * noise.hypot(disagreement)
-    is_varying = trained.model.outcome_scaler.std > 0
+    is_varying = data.outcome.diff(dim=0).any(0)
     errors = compute_error_norm(residuals)
     pairs = {
         "Predicted noise": (compute_error_norm(noise), errors),

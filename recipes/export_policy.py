@@ -31,7 +31,7 @@ class Policy(nn.Module):
 
 def main(run_dir: Path, env_id: str, output: Path = Path("policy.pt2")) -> None:
     """Write the policy to `output`. It accepts any number of rows."""
-    env = gym.make(env_id)
+    env = mbpo.make_env(mbpo.preset(env_id, evaluate=run_dir)).env  # with the run's own task flags
     policy = Policy(mbpo.Trained(run_dir, env, cuda=False, precision="float32"))
     example_obs = torch.zeros(2, gym.spaces.flatdim(env.observation_space))
     program = torch.export.export(policy, (example_obs,), dynamic_shapes=[{0: torch.export.Dim("rows")}])

@@ -39,7 +39,8 @@ class ModelEnv(gym.Env):
 
 def main(run_dir: Path, env_id: str, max_episode_steps: int = 200) -> None:
     """Print the return of the run's policy in its model."""
-    trained = mbpo.Trained(run_dir, gym.make(env_id), cuda=False)
+    real_env = mbpo.make_env(mbpo.preset(env_id, evaluate=run_dir)).env  # with the run's own task flags
+    trained = mbpo.Trained(run_dir, real_env, cuda=False)
     env = gym.wrappers.RecordEpisodeStatistics(gym.wrappers.TimeLimit(ModelEnv(trained), max_episode_steps))
     obs, info = env.reset(seed=0)
     while "episode" not in info:

@@ -6,7 +6,6 @@ python -m recipes.plan_with_cem --run-dir runs/hopper --env-id Hopper-v4
 from functools import partial
 from pathlib import Path
 
-import gymnasium as gym
 import torch
 import tyro
 from torch import Tensor
@@ -34,7 +33,8 @@ def score_sequences(trained: mbpo.Trained, obs: Tensor, sequences: Tensor) -> Te
 
 def main(run_dir: Path, env_id: str, horizon: int = 3, max_episode_steps: int = 200) -> None:
     """Print the return of one episode in the real environment."""
-    trained = mbpo.Trained(run_dir, gym.make(env_id), cuda=False)
+    real_env = mbpo.make_env(mbpo.preset(env_id, evaluate=run_dir)).env  # with the run's own task flags
+    trained = mbpo.Trained(run_dir, real_env, cuda=False)
     high = torch.ones(horizon, trained.env.action_dim)
     start = Plan(mean=0 * high, std=0.5 * high, best=torch.zeros(0, *high.shape))
     torch.manual_seed(0)

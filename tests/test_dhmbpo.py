@@ -121,6 +121,12 @@ def test_real_start_states_still_use_a_fitted_model():
     assert list(read_scalars("run")["model/holdout_error"]) == [41]
 
 
+@pytest.mark.parametrize("task", dhmbpo.PAPER_PRESETS)
+def test_paper_target_entropy_is_minus_action_count(task):
+    args = dhmbpo.preset(f"{task}-v4", paper=True)
+    assert args.target_entropy == -dhmbpo.make_env(args).action_dim
+
+
 def test_mbpo_run_cannot_be_resumed():
     mbpo.train(make_tiny_args(mbpo, run_dir="run", total_timesteps=5))
     with pytest.raises(dhmbpo.RunError, match="written by another script"):

@@ -139,6 +139,17 @@ def test_own_script_runs_only_if_named(import_script_copy, capsys):
     assert Path("imported").exists()
 
 
+def test_edited_script_with_installed_name_is_reported_and_baseline_keeps_its_own(point_run_dir, capsys):
+    Path("mine.py").write_text((ROOT / "mbpo.py").read_text() + "IS_EDITED = True\n")
+    assert checkpoints.load_script(point_run_dir, "mine.py") is mbpo
+    run_dir = Path(shutil.copytree(point_run_dir, "run"))
+    shutil.copy("mine.py", "run/script.py")
+    assert checkpoints.load_script(run_dir, "mine.py").IS_EDITED
+    assert not capsys.readouterr().err
+    assert checkpoints.load_script(run_dir) is mbpo
+    assert "an older or edited one wrote run" in capsys.readouterr().err
+
+
 def test_own_environment_is_imported_only_if_named(capsys):
     mbpo.train(make_tiny_args(mbpo, "Point-v0", run_dir="run", total_timesteps=41))
     checkpoint = torch.load("run/checkpoint.pt")
@@ -176,7 +187,7 @@ def test_stored_run_is_measured(format_number, capsys):
     ],
 )
 def test_invalid_input_is_reported(point_run_dir, arguments, message):
-    os.symlink(point_run_dir, "run")
+    shutil.copytree(point_run_dir, "run", ignore=shutil.ignore_patterns("script.py"))
     for name in "empty", "damaged":
         os.mkdir(name)
     Path("damaged/checkpoint.pt").write_text("text")

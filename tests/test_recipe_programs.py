@@ -46,6 +46,12 @@ def test_planning_reaches_optimal_point_return(point_run_dir, capsys):
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(optimal_return, abs=0.5)
 
 
+def test_planning_uses_task_flags_of_run(capsys):
+    mbpo.train(make_tiny_args(mbpo, "Point-v0", run_dir="run", total_timesteps=41, action_repeat=5))
+    plan_with_cem.main("run", "Point-v0")
+    assert "Return of 4 planned steps" in capsys.readouterr().out
+
+
 def test_exported_policy_runs_without_project():
     """The task has actions in [-0.4, 0.4], and observations that the preset truncates."""
     mbpo.train(make_tiny_args(mbpo, "Humanoid-v4", run_dir="run", total_timesteps=41))
