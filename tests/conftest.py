@@ -30,6 +30,10 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # later collections skip the imported modules
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # otherwise Triton reports leaks at exit
+
+
 @pytest.fixture(params=AGENTS)
 def script(request):
     """Each script that accepts any environment."""
