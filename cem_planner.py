@@ -1029,6 +1029,8 @@ def make_env(args: Args) -> NormalizedEnv:
         kwargs: dict[str, Any] = {**json.loads(args.env_kwargs)}
     if args.capture_video:
         kwargs["render_mode"] = "rgb_array"
+        if re.match("(Ant|HalfCheetah|Hopper|Humanoid|Swimmer|Walker2d)-", args.env_id) and "camera" not in str(kwargs):
+            kwargs["camera_name"] = "track"  # the default camera does not follow the agent
     context = f"cannot create {args.env_id} (another package's id needs its module, as in MODULE:ID)"
     error_types = gym.error.Error, ImportError, *([TypeError] if kwargs else [])
     with explain_errors(context, *error_types), isolate_rng(args, ENV_STREAM):  # a randomised task follows the seed
@@ -1265,7 +1267,6 @@ MUTABLE_FLAGS = {"total_timesteps", "exp_name", "eval_episodes", "eval_frequency
 # The values that a run had if its checkpoint is older than the flag. A deleted flag stays here, and is ignored.
 IMPLICIT_FLAGS: dict[str, Any] = dict(scale_rewards=False, model_nll_beta=0, model_max_updates=None)
 IMPLICIT_FLAGS.update(model_peak_lr_ratio=None, policy_frequency=1, q_scale=1)
-# The names in a checkpoint of format 1, and their current equivalents.
 FORMAT_1_NAMES = dict(
     real="real_buffer", ends="termination", forgotten="evicted_count", parts="segments", warm_up="rng", copy="ensemble",
     steps_done="completed_steps", means="exp_avgs", squares="exp_avg_sqs", rates="moment_rates", target="target_net",
@@ -1328,7 +1329,6 @@ class Run:
 
     @contextmanager
     def open(self) -> Iterator[Self]:
-        """Lock the directory, start or resume, and open the logs."""
         args = self.args
         is_resuming = args.resume and (self.directory / "checkpoint.pt").exists()
         filenames = "checkpoint.pt", "progress.csv", "args.json", "script.py"

@@ -1438,7 +1438,6 @@ MUTABLE_FLAGS = {"total_timesteps", "exp_name", "eval_episodes", "eval_frequency
 IMPLICIT_FLAGS: dict[str, Any] = dict(scale_rewards=False, model_nll_beta=0, model_max_updates=None)
 IMPLICIT_FLAGS.update(model_peak_lr_ratio=None, policy_frequency=1, q_scale=1)
 IMPLICIT_FLAGS.update(disagreement_scale=0, share_noise=False, pool_elites=False, vary_noise_scale=False)
-# The names in a checkpoint of format 1, and their current equivalents.
 FORMAT_1_NAMES = dict(
     real="real_buffer", ends="termination", forgotten="evicted_count", parts="segments", warm_up="rng", copy="ensemble",
     steps_done="completed_steps", means="exp_avgs", squares="exp_avg_sqs", rates="moment_rates", target="target_net",
@@ -1501,7 +1500,6 @@ class Run:
 
     @contextmanager
     def open(self) -> Iterator[Self]:
-        """Lock the directory, start or resume, and open the logs."""
         args = self.args
         is_resuming = args.resume and (self.directory / "checkpoint.pt").exists()
         filenames = "checkpoint.pt", "progress.csv", "args.json", "script.py"

@@ -1,4 +1,5 @@
 import csv
+import ctypes.util
 import signal
 import sys
 from contextlib import suppress
@@ -18,6 +19,7 @@ SCRIPTS = list_scripts(ROOT)
 AGENTS = [name for name in SCRIPTS if name != "maze_uncertainty"]  # the scripts that accept any environment
 VARIANTS = ["mbpo", "p2p_mpc", "p2p_rl", "dhmbpo"]  # the agents that train a policy on rollouts
 CPU = torch.device("cpu")
+requires_egl = pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs libEGL")
 
 # Every size is prime, so none divides another. A run has three rounds of rollouts, of lengths 1, 2 and 3.
 TINY_SETTINGS = dict(
@@ -220,3 +222,11 @@ class StubEnv(gym.Env):
         self.state[:] = step, np.nan if step == self.nan_obs_step else action[0]
         reward = np.nan if step == self.nan_reward_step else 1.0
         return self.state, reward, step == self.terminal_step, False, {}
+
+
+def write_curve(path, returns, eval_frequency=1000, seconds_per_row=3600):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    rows = [
+        f"{index * eval_frequency},{value},{index * seconds_per_row}\n" for index, value in enumerate(returns, start=1)
+    ]
+    Path(path).write_text("step,eval_return,wall_seconds\n" + "".join(rows))

@@ -1,6 +1,5 @@
 """Evaluation and videos."""
 
-import ctypes.util
 import os
 import shutil
 import subprocess
@@ -13,9 +12,7 @@ import pytest
 import torch
 
 import mbpo
-from tests.helpers import StubEnv, make_tiny_args, read_eval_returns, read_files, read_scalars
-
-requires_egl = pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs libEGL")
+from tests.helpers import StubEnv, make_tiny_args, read_eval_returns, read_files, read_scalars, requires_egl
 
 
 def read_frames(path):
@@ -94,6 +91,22 @@ def test_mujoco_video_works_with_compilation(monkeypatch):
     mbpo.train(make_tiny_args(mbpo, run_dir="run", max_episode_steps=3, total_timesteps=5))
     subprocess.run([sys.executable, mbpo.__file__, "--evaluate", "run", "--capture-video", "--compile"], check=True)
     assert len(read_frames("run/videos/step5-seed1.mp4")) == 3
+
+
+@pytest.mark.parametrize("task", ["Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d"])
+@pytest.mark.parametrize("version", ["v4", "v5"])
+def test_video_camera_follows_agent(task, version):
+    with mbpo.make_env(mbpo.preset(f"{task}-{version}", capture_video=True)) as env:
+        simulator = env.unwrapped
+        camera_id = simulator.mujoco_renderer.camera_id
+        assert camera_id >= 0  # -1 is the free camera, which is stationary
+        simulator.set_state(simulator.init_qpos + 50 * np.eye(simulator.model.nq)[0], simulator.init_qvel)
+        assert simulator.data.cam_xpos[camera_id, 0] == pytest.approx(50, abs=2)
+
+
+def test_video_camera_can_be_chosen():
+    with mbpo.make_env(mbpo.preset("Hopper-v4", capture_video=True, env_kwargs='{"camera_id": -1}')) as env:
+        assert env.unwrapped.mujoco_renderer.camera_id == -1
 
 
 @pytest.mark.filterwarnings("ignore:.*render_mode")

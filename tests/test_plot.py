@@ -13,23 +13,14 @@ from p2p_utils import plot
 from p2p_utils.curves import read_curve
 from p2p_utils.intervals import format_confidence_interval
 from p2p_utils.table import format_estimate
-from tests.helpers import make_tiny_args
+from tests.helpers import make_tiny_args, write_curve
 
 ROOT = Path(__file__).resolve().parents[1]
-HEADER = "step,eval_return,wall_seconds\n"
 
 
 @pytest.fixture(autouse=True)
 def enter_temporary_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def write_curve(path, returns, eval_frequency=1000, seconds_per_row=3600):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    rows = [
-        f"{index * eval_frequency},{value},{index * seconds_per_row}\n" for index, value in enumerate(returns, start=1)
-    ]
-    Path(path).write_text(HEADER + "".join(rows))
 
 
 def write_run(seed, returns, source="original", **flags):
