@@ -1,7 +1,6 @@
 """The figure of learning curves: a panel per task, with each variant's mean and its individual runs."""
 
 import math
-import re
 import textwrap
 from typing import Any
 
@@ -53,8 +52,7 @@ def draw_published_returns(axes: Axes, task: str, variants: list[Variant]) -> li
     has_dhmbpo = any(variant.label.startswith("dhmbpo") for variant in variants)
     lines = []
     for curves in (published.MBPO, published.DHMBPO, published.MODEL_FREE) if has_dhmbpo else (published.MBPO,):
-        returns = curves.returns_by_task.get(re.sub(r"-v\d+$", "", task), ())
-        if points := [point for point in zip(curves.steps, returns, strict=False) if point[0] <= last_step]:
+        if points := [point for point in curves.get_curve(task).items() if point[0] <= last_step]:
             lines += axes.plot(*zip(*points, strict=True), f"k{curves.marker}", zorder=4, label=curves.label)
     return lines
 

@@ -1,6 +1,7 @@
 """The 95% confidence intervals behind every published mean and difference."""
 
-import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,17 +16,26 @@ def compute_mean_and_margin(values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     return values.mean(0), stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
 
 
-def compute_difference_and_margin(values: ArrayLike, baseline_values: ArrayLike) -> tuple[float, float]:
-    """The difference of two independent means, and half of its 95% Welch interval (NaN if either has one seed)."""
-    values = np.asarray(values, float)
-    baseline_values = np.asarray(baseline_values, float)
-    difference = float(values.mean() - baseline_values.mean())
-    if min(len(values), len(baseline_values)) < 2:
-        return difference, np.nan
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Precision loss")  # Identical returns are common at a task's maximum.
-        interval = stats.ttest_ind(values, baseline_values, equal_var=False).confidence_interval(0.95)
-    return difference, float(interval.high - interval.low) / 2
+class Contrast(NamedTuple):
+    mean: float
+    margin: float
+    """half of the 95% interval"""
+    detectable_effect: float
+    """the true value at which the interval excludes 0 with a probability of about 80%"""
+
+
+def estimate_contrast(samples: Sequence[np.ndarray], weights: Sequence[float]) -> Contrast:
+    """A weighted sum of the means of independent samples, with Welch's interval (NaN if a sample has one seed)."""
+    mean = float(np.dot(weights, [sample.mean() for sample in samples]))
+    seed_counts = np.array([len(sample) for sample in samples])
+    if seed_counts.min() < 2:
+        return Contrast(mean, np.nan, np.nan)
+    variances = np.square(weights) * [sample.var(ddof=1) for sample in samples] / seed_counts
+    if not variances.any():  # identical returns are common at a task's maximum
+        return Contrast(mean, 0, 0)
+    degrees_of_freedom = 1 / np.sum((variances / variances.sum()) ** 2 / (seed_counts - 1))
+    margin, power_margin = stats.t.ppf([0.975, 0.8], degrees_of_freedom) * np.sqrt(variances.sum())
+    return Contrast(mean, margin, margin + power_margin)
 
 
 def format_mean_and_margin(mean: float, margin: float, format_spec: str) -> str:

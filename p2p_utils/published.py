@@ -1,5 +1,6 @@
 """Mean returns that other authors have published, by task and step."""
 
+import re
 from typing import NamedTuple
 
 
@@ -8,6 +9,10 @@ class PublishedCurves(NamedTuple):
     marker: str
     steps: tuple[int, ...]
     returns_by_task: dict[str, tuple[int, ...]]
+
+    def get_curve(self, task: str) -> dict[int, int]:
+        """Return the mean at each step, for any version of `task`. It is empty if none is published."""
+        return dict(zip(self.steps, self.returns_by_task.get(re.sub(r"-v\d+$", "", task), ()), strict=False))
 
 
 # From MBPO's result files in the history of facebookresearch/svg.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from p2p_utils.intervals import compute_difference_and_margin, compute_mean_and_margin, format_mean_and_margin
+from p2p_utils.intervals import compute_mean_and_margin, estimate_contrast, format_mean_and_margin
 from p2p_utils.variants import Variant
 
 
@@ -32,10 +32,9 @@ def format_comparison(variant: Variant, baseline: Variant | None) -> list[str]:
     if not steps:
         return ["no common step", "no common step"]
     suffix = "" if variant.steps == baseline.steps else f" (common steps, to {steps[-1]:,})"
-    return [
-        format_estimate(*compute_difference_and_margin(scores, baseline_scores), sign="+") + suffix
-        for scores, baseline_scores in zip(compute_scores(variant, steps), compute_scores(baseline, steps), strict=True)
-    ]
+    score_pairs = zip(compute_scores(variant, steps), compute_scores(baseline, steps), strict=True)
+    contrasts = [estimate_contrast(pair, [1, -1]) for pair in score_pairs]
+    return [format_estimate(contrast.mean, contrast.margin, sign="+") + suffix for contrast in contrasts]
 
 
 def format_row(cells: list[str]) -> str:
