@@ -8,19 +8,17 @@ from pathlib import Path
 import numpy as np
 import tyro
 
+from benchmarks.curves import group_runs_until
 from p2p_utils.errors import UsageError, exit_on_usage_error
 from p2p_utils.intervals import estimate_contrast, format_confidence_interval, format_mean_and_margin
-from p2p_utils.runs import Run, find_runs
 from p2p_utils.table import format_markdown_table
+from p2p_utils.variants import Variant
 
 
-def compute_scores(runs: list[Run], task: str, name: str, last_step: int) -> np.ndarray:
-    """Return the mean return up to `last_step` of each run of `name` on `task` that has reached that step."""
-    selected_runs = [run for run in runs if (run.task, run.name) == (task, name) and run.last_step >= last_step]
-    seeds = sorted(run.seed for run in selected_runs)
-    if len(set(seeds)) < max(len(seeds), 2):
-        raise UsageError(f"{name} on {task} needs 2 or more runs to step {last_step:,}, one per seed, but has {seeds}")
-    return np.array([np.mean([x for step, x in run.curve.items() if step <= last_step]) for run in selected_runs])
+def compute_score_pair(method: Variant, baseline: Variant) -> tuple[np.ndarray, np.ndarray]:
+    """Return each run's mean return over the steps that both variants have."""
+    steps = sorted(set(method.steps) & set(baseline.steps))
+    return method.get_returns(steps).mean(1), baseline.get_returns(steps).mean(1)
 
 
 def format_effect(score_pairs: list[tuple[np.ndarray, np.ndarray]]) -> list[str]:
@@ -31,11 +29,14 @@ def format_effect(score_pairs: list[tuple[np.ndarray, np.ndarray]]) -> list[str]
     return [format_mean_and_margin(contrast.mean, contrast.margin, "+.0f"), f"{contrast.detectable_effect:.0f}"]
 
 
-def format_comparison(runs: list[Run], method: str, baseline: str, last_step: int) -> str:
+def format_comparison(variants_by_task: dict[str, list[Variant]], method: str, baseline: str) -> str:
     rows = []
     score_pairs = []
-    for task in sorted({run.task for run in runs}):
-        pair = compute_scores(runs, task, method, last_step), compute_scores(runs, task, baseline, last_step)
+    for task, variants in variants_by_task.items():
+        variant_by_label = {variant.label: variant for variant in variants}
+        if not {method, baseline} <= variant_by_label.keys():
+            raise UsageError(f"{task} needs {method} and {baseline} at --last-step, but has {[*variant_by_label]}")
+        pair = compute_score_pair(variant_by_label[method], variant_by_label[baseline])
         score_pairs.append(pair)
         cells = [f"{format_confidence_interval(scores)} ({len(scores)} seeds)" for scores in pair]
         rows.append([task, *cells, *format_effect([pair])])
@@ -46,18 +47,18 @@ def format_comparison(runs: list[Run], method: str, baseline: str, last_step: in
 def main(
     directories: tuple[Path, ...], /, method: str = "p2p_mpc", baseline: str = "mbpo", last_step: int = 30_000
 ) -> None:
-    """Print a Markdown table. Differences are relative to the baseline's mean, with 95% Welch intervals.
+    """Print a Markdown table. A difference and its 95% Welch interval are in % of the baseline's observed mean.
 
     A true difference below the detectable one has over a 20% probability of being missed with these seeds.
 
     Args:
-        directories: searched recursively for ENV_ID/NAME/seedN.csv
-        method: NAME of the compared runs
-        baseline: NAME of the reference runs
-        last_step: the last step of the mean; shorter runs are excluded
+        directories: searched recursively for run directories, and for ENV_ID/NAME/seedN.csv
+        method: the compared variant, as p2p-plot names it
+        baseline: the reference variant
+        last_step: the last step of the mean; runs that were not evaluated at it are excluded
     """
     with exit_on_usage_error():
-        print(format_comparison(find_runs(directories), method, baseline, last_step))
+        print(format_comparison(group_runs_until(directories, last_step), method, baseline))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def test_frames_follow_simulated_time(time_limit, expected):
 def test_runs_are_rendered_side_by_side():
     """Mesa needs a new process, because it must load after Triton."""
     mbpo.train(make_tiny_args(mbpo, run_dir="run", total_timesteps=5))
-    command = [sys.executable, "-m", "benchmarks.animation", "run", "run", "--seconds", "0.1", "--size", "64"]
+    command = [sys.executable, "-m", "benchmarks.animation", "run", "run", "--seconds", "0.1", "--panel-size", "64"]
     subprocess.run(command, env=os.environ | dict(MUJOCO_GL="egl", PYTHONPATH=str(ROOT)), check=True)
     with Image.open("agents.gif") as image:
         assert (image.size, image.n_frames) == ((128, 64), 2)

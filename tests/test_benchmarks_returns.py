@@ -30,7 +30,7 @@ def test_final_return_is_mean_over_window(capsys):
     write_curve("Ant-v4/mbpo/seed3.csv", [9, 9, 9, 9], eval_frequency=10_000)
     write_curve("Ant-v4/dhmbpo/seed1.csv", [9, 70], eval_frequency=25_000)
     write_curve("Custom-v0/mbpo/seed1.csv", [-5], eval_frequency=50_000)
-    final_returns.main((Path(),), step=50_000, window=20_000)
+    final_returns.main((Path(),), last_step=50_000, window_steps=20_000)
     assert read_table(capsys) == [
         ["Ant-v4", "dhmbpo", "70", "70", "4,690", "120"],
         ["Ant-v4", "mbpo", "1,500; 200", "850", "782", "10; 5"],
@@ -54,9 +54,11 @@ def test_learning_speed_pools_relative_differences(capsys):
     ]
 
 
-@pytest.mark.parametrize("paths", [["Ant-v4/p2p_mpc/seed1.csv"], [f"{x}/Ant-v4/p2p_mpc/seed1.csv" for x in "ab"]])
-def test_learning_speed_requires_distinct_seeds(paths):
-    for path in paths:
-        write_curve(path, [1])
-    with pytest.raises(SystemExit, match="p2p_mpc on Ant-v4 needs 2 or more runs to step 1,000, one per seed"):
-        learning_speed.main((Path(),), last_step=1000)
+@pytest.mark.parametrize(
+    ("last_step", "message"),
+    [(1000, r"Ant-v4 needs p2p_mpc and mbpo at --last-step, but has \['mbpo'\]"), (500, "evaluated at step 500")],
+)
+def test_learning_speed_reports_missing_runs(last_step, message):
+    write_curve("Ant-v4/mbpo/seed1.csv", [1])
+    with pytest.raises(SystemExit, match=message):
+        learning_speed.main((Path(),), last_step=last_step)

@@ -10,11 +10,12 @@ from types import SimpleNamespace
 import pytest
 
 import cem_planner
+import dhmbpo
 import mbpo
 import p2p_mpc
 import p2p_rl
 from benchmarks.common import collect_random_transitions
-from benchmarks.speed import late_run, parts, projection, scaling, time_to_return, whole_run
+from benchmarks.speed import late_run, parts, projection, scaling, time_to_return, variant_cost, whole_run
 from benchmarks.speed.config import VALIDATION_INTERVAL, fix_update_count
 from benchmarks.speed.probe import Phase, Probe, train_script
 from tests.helpers import get_tiny_settings, make_tiny_args
@@ -40,7 +41,7 @@ def train_with_probe(script, args):
     return phases, probe.work
 
 
-@pytest.mark.parametrize("script", [mbpo, p2p_mpc])
+@pytest.mark.parametrize("script", [mbpo, p2p_mpc, dhmbpo])
 def test_probe_reports_phases_and_work(script):
     args = make_tiny_args(script, "Pendulum-v1", total_timesteps=61, max_episode_steps=7, rollout_schedule=(0, 1, 1, 1))
     phases, work = train_with_probe(script, fix_update_count(args, 3))
@@ -70,6 +71,14 @@ def test_whole_run_reports_first_update_and_unequal_work(capsys):
     assert "mbpo,time to first SAC update,9.0,2.00,,," in lines
     assert "mbpo,whole run,15.0,2.40,,," in lines
     assert "# warning: unequal work, as mbrl-lib has more sac_updates than mbpo" in lines
+
+
+def test_variant_cost_omits_first_round(capsys):
+    runs = [whole_run.TimedRun(name, "Hopper-v4", {}, Path(), False) for name in ("mbpo", "p2p_rl")]
+    runs[0].seconds.update({Phase.STEPS: [9, 1, 3, 4], Phase.LATER_ROUND: [9, 1, 1, 1]})
+    runs[1].seconds.update({Phase.STEPS: [0, 9, 1, 3, 4], Phase.LATER_ROUND: [99, 2, 2, 6]})
+    variant_cost.print_table(runs, steps_per_round=100)
+    assert capsys.readouterr().out.splitlines()[1:] == ["mbpo,40.0,1.00,1.00,1.00", "p2p_rl,50.0,1.50,1.25,2.00"]
 
 
 def test_projection_matches_worked_example():

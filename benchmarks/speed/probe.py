@@ -91,7 +91,7 @@ def train_script(script: Any, args: Any, probe: Probe) -> None:
         with time_phase(run, phase):
             yield
         if phase == "rollout":
-            generator = run.components["rollouts"]
+            generator = next(x for x in run.components.values() if isinstance(x, script.RolloutGenerator))
             probe.end_round(generator.buffer.added_count - generator.round_starts[-1])
         if phase == "policy":
             probe.add_sac_updates(args.updates_per_step)

@@ -62,9 +62,9 @@ class TimedRun:
         return sum(sum(self.seconds[phase]) for phase in phases)
 
 
-def time_runs(names: tuple[str, ...], env_id: str, flags: dict[str, Any], use_cold_cache: bool) -> list[TimedRun]:
+def time_runs(flags_by_name: dict[str, dict[str, Any]], env_id: str, use_cold_cache: bool) -> list[TimedRun]:
     with tempfile.TemporaryDirectory() as directory:
-        runs = [TimedRun(name, env_id, flags, Path(directory), use_cold_cache) for name in dict.fromkeys(names)]
+        runs = [TimedRun(name, env_id, flags, Path(directory), use_cold_cache) for name, flags in flags_by_name.items()]
         active_runs = runs
         try:
             while active_runs:
@@ -129,7 +129,7 @@ def main(
         num_threads=num_threads,
         precision=precision,
     )
-    runs = time_runs(implementations, env_id, flags, cold_cache)
+    runs = time_runs(dict.fromkeys(implementations, flags), env_id, cold_cache)
     print(f"{format_header(args)}, {steps} steps, {'cold' if cold_cache else 'warm'} cache")
     print_table(runs)
 
