@@ -73,6 +73,8 @@ class Args:
     """position of the uncertain region, unless --region is given: around the goal, or halfway to it"""
     discard_fraction: Fraction = 0.75
     """fraction of the offline transitions in the region that is discarded"""
+    discard_visits: bool = True
+    """discard whole visits to the region, not independent transitions, whose neighbours are nearly duplicates"""
     layout: str = "########/#..##..#/#..#...#/##...###/#..#...#/#.#..#.#/#...#..#/########"
     """rows of # (wall) and . (open), separated by / or white space; the default is D4RL's maze2d-medium"""
     goal: tuple[int, int] = (6, 6)
@@ -909,8 +911,11 @@ def get_uncertain_region(maze: Maze, args: Args) -> Region:
 def discard_region_transitions(data: Transitions, region: Region, args: Args) -> Transitions:
     """Drop a fraction of the rows that start or end in `region`. A larger fraction drops a superset."""
     indices = region.contains_transitions(data).nonzero()[:, 0]
-    indices = indices[torch.randperm(len(indices), generator=torch.Generator().manual_seed(args.seed))]
-    discarded_indices = indices[: round(args.discard_fraction * len(indices))]
+    order = torch.randperm(len(indices), generator=torch.Generator().manual_seed(args.seed))
+    if args.discard_visits:  # a visit is a sequence of consecutive rows
+        _, visit_ids = (indices - torch.arange(len(indices))).unique(return_inverse=True)
+        order = order[visit_ids].argsort(stable=True)
+    discarded_indices = indices[order[: round(args.discard_fraction * len(indices))]]
     return data.select(torch.ones_like(data.terminated).index_fill(0, discarded_indices, False))
 
 
@@ -1438,6 +1443,7 @@ MUTABLE_FLAGS = {"total_timesteps", "exp_name", "eval_episodes", "eval_frequency
 IMPLICIT_FLAGS: dict[str, Any] = dict(scale_rewards=False, model_nll_beta=0, model_max_updates=None)
 IMPLICIT_FLAGS.update(model_peak_lr_ratio=None, policy_frequency=1, q_scale=1)
 IMPLICIT_FLAGS.update(disagreement_scale=0, share_noise=False, pool_elites=False, vary_noise_scale=False)
+IMPLICIT_FLAGS.update(discard_visits=False)
 FORMAT_1_NAMES = dict(
     real="real_buffer", ends="termination", forgotten="evicted_count", parts="segments", warm_up="rng", copy="ensemble",
     steps_done="completed_steps", means="exp_avgs", squares="exp_avg_sqs", rates="moment_rates", target="target_net",

@@ -40,7 +40,7 @@ def test_stored_run_evaluates_and_resumes_with_its_own_flags(any_script, format_
     assert read_scalars("run")["model/epochs"] == {61: 2}
     flags = json.loads(Path("run/args.json").read_text())
     expected = dict(scale_rewards=False, model_max_updates=None, model_nll_beta=0, policy_frequency=1, q_scale=1)
-    expected |= json.loads(checkpoint["args"]) | dict(total_timesteps=64)
+    expected |= dict(discard_visits=False) | json.loads(checkpoint["args"]) | dict(total_timesteps=64)
     names = (expected.keys() & flags.keys()) - any_script.RUNTIME_FLAGS
     assert {name: flags[name] for name in names} == {name: expected[name] for name in names}
 

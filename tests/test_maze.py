@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 from itertools import product
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from gymnasium.utils.env_checker import check_env
 from matplotlib.image import imread
 
 import maze_uncertainty
-from maze_uncertainty import Args, Maze, Region, collect_offline_data, get_uncertain_region
+from maze_uncertainty import Args, Maze, Region, Transitions, collect_offline_data, get_uncertain_region
 from tests.helpers import have_equal_weights, make_tiny_args, read_eval_returns
 
 
@@ -74,6 +75,22 @@ def test_fraction_is_discarded_only_in_region(maze, fraction):
     assert is_inside(data).sum() > 300
     assert is_inside(kept_data).sum() == pytest.approx((1 - fraction) * is_inside(data).sum(), abs=0.5)
     assert torch.equal(kept_data.obs[~is_inside(kept_data)], data.obs[~is_inside(data)])
+
+
+def test_whole_visits_are_discarded_in_seeded_order():
+    steps = torch.arange(200.0)
+    states = torch.stack([steps // 5 % 2, torch.zeros(200), steps, steps], 1)  # 20 visits of 6 rows to cell (1, 0)
+    data = Transitions(states, states[:, 2:], steps, states.roll(-1, 0), steps < 0)
+
+    def get_discarded_steps(**settings):
+        kept_data = maze_uncertainty.discard_region_transitions(data, Region(1, 0, 1, 0), Args(**settings))
+        return set(range(200)) - set(kept_data.reward.tolist())
+
+    discarded_steps = get_discarded_steps(discard_fraction=0.5)
+    assert list(Counter(step // 10 for step in discarded_steps).values()) == [6] * 10
+    assert discarded_steps < get_discarded_steps(discard_fraction=0.75)
+    assert discarded_steps != get_discarded_steps(discard_fraction=0.5, seed=2)
+    assert len({step // 10 for step in get_discarded_steps(discard_fraction=0.5, discard_visits=False)}) > 15
 
 
 def test_true_errors_use_simulator(maze):
