@@ -220,13 +220,15 @@ class Args:
     """standardise the ensemble's targets, and preserve its predictions when the scales change"""
 
 
-# A preset applies to every version of its task. Small tasks get a narrower model, as its width sets a plan's cost.
-SMALL: dict[str, Any] = dict(total_timesteps=3000, model_hidden_size=64, model_batch_size=64, scale_rewards=False)
+# A preset applies to every version of its task. Small tasks get a smaller model, as its size sets a plan's cost.
+NARROW: dict[str, Any] = dict(total_timesteps=3000, model_hidden_size=64, model_batch_size=64, scale_rewards=False)
+SMALL = dict(NARROW, ensemble_size=4, num_elites=4, num_particles=4, model_max_updates=250, policy_frequency=2)
 PRESETS: dict[str, dict[str, Any]] = {
     "Pendulum": dict(SMALL, total_timesteps=2000, initial_std=1.0, max_horizon=20),
     # Most long or high-variance sequences terminate, and only the value accounts for the cart's drift to the rail.
-    "InvertedPendulum": dict(SMALL, eval_episodes=2, initial_std=0.2, max_horizon=10, updates_per_step=8),
-    "Reacher": dict(SMALL, total_timesteps=5000),
+    "InvertedPendulum": dict(NARROW, eval_episodes=2, initial_std=0.2, max_horizon=10, updates_per_step=8),
+    # Actions have a quadratic cost, and good ones are small, so the search must be narrow.
+    "Reacher": dict(SMALL, total_timesteps=5000, initial_std=0.1),
     # A slow gait is predictable for 30 steps, but the search is worse at that horizon.
     "HalfCheetah": dict(
         learning_starts=1000, eval_frequency=2500, eval_episodes=1, noise_beta=0.25, scale_rewards=False, max_horizon=10
@@ -238,7 +240,7 @@ PAPER_SETTINGS: dict[str, Any] = dict(
     precision="float32", scale_targets=False, model_hidden_size=200, ensemble_size=5, model_nll_beta=0.0,
     model_max_updates=None, max_holdout=5000, stable_holdout=False, terminal_value=False, plan_horizon=30,
     num_particles=20, population_size=400, elite_fraction=0.1, cem_iterations=5, noise_beta=0.0, keep_fraction=0.0,
-    population_decay=1.0, scale_rewards=False, model_peak_lr_ratio=None, bootstrap=True,
+    population_decay=1.0, scale_rewards=False, model_peak_lr_ratio=None, bootstrap=True, num_elites=5,
 )  # fmt: skip
 PAPER_PRESETS: dict[str, dict[str, Any]] = {}  # --paper is the same for every task
 
