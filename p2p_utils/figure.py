@@ -48,7 +48,7 @@ def draw_variant(axes: Axes, variant: Variant, metric: Metric, label_index: int)
 
 def draw_published_returns(axes: Axes, task: str, variants: list[Variant]) -> list[Line2D]:
     """Every panel has MBPO's points, up to its last step. One with DHMBPO also has the strongest published agents."""
-    last_step = max(variant.steps[-1] for variant in variants)
+    last_step = max(run.last_step for variant in variants for run in variant.runs)
     has_dhmbpo = any(variant.label.startswith("dhmbpo") for variant in variants)
     lines = []
     for curves in (published.MBPO, published.DHMBPO, published.MODEL_FREE) if has_dhmbpo else (published.MBPO,):

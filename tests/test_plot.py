@@ -288,6 +288,13 @@ def test_the_figure_shows_each_run_the_mean_and_the_published_points(draw_plot):
     assert len(axes.collections) == 0
 
 
+def test_published_points_extend_to_the_longest_run(draw_plot):
+    for seed, returns in enumerate([[0, 1], [0], [0]], start=1):
+        write_run(seed, returns, eval_frequency=6000)
+    [axes] = draw_plot().axes
+    assert get_points(axes)[-1] == [[6000, 167], [10_000, 328]]
+
+
 def test_a_panel_with_dhmbpo_adds_the_strongest_published_agents(draw_plot):
     write_run(1, [0, 100], eval_frequency=25_000, exp_name="dhmbpo")
     [axes] = draw_plot().axes
